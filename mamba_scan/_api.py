@@ -1,0 +1,189 @@
+"""The public functions."""
+
+import inspect
+from functools import partial
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from mamba_scan import _primitives, _sharding, backends
+from mamba_scan._checks import canonical
+from mamba_scan._documents import find_restarts
+from mamba_scan._operands import Mode, Problem, present
+from mamba_scan.backends import IMPLEMENTATIONS, Explanation, Request
+from mamba_scan.tiles import TileConfig
+
+
+def compute_mamba_scan(
+    x: ArrayLike,
+    a: ArrayLike,
+    b: ArrayLike,
+    c: ArrayLike,
+    delta: ArrayLike,
+    d: ArrayLike | None = None,
+    *,
+    z: ArrayLike | None = None,
+    delta_bias: ArrayLike | None = None,
+    delta_softplus: bool = False,
+    initial_state: ArrayLike | None = None,
+    return_final_state: bool = False,
+    segment_ids: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    reverse: bool = False,
+    implementation: str | None = None,
+    config: TileConfig | None = None,
+    seq_tile_size: int | None = None,
+    dim_tile_size: int | None = None,
+) -> Any:
+    """The Mamba selective scan.
+
+    ::
+
+        dt_t = delta_t + delta_bias, then softplus if delta_softplus
+        h_t  = exp(dt_t * a) * h_{t-1} + dt_t * b_t * x_t
+        y_t  = (sum over S of c_t * h_t + d * x_t) * silu(z_t)
+
+    B is the batch, L the length, D the channels, S the states and G the groups. The batch axis may
+    be left out of every array. Arrays are float32, bfloat16 or float16, in any mix, and the
+    arithmetic is float32; where `x` is float64, so is the arithmetic.
+
+    Args:
+        x: `[B, L, D]`.
+        a: `[S, D]`, real.
+        b: `[B, L, S]`, or `[B, L, G, S]` with channel `i` in group `i // (D // G)`.
+        c: like `b`, with a G of its own.
+        delta: `[B, L, D]`.
+        d: `[D]` or `[1, D]`.
+        z: `[B, L, D]`, the gate.
+        delta_bias: `[D]` or `[1, D]`.
+        delta_softplus: whether to apply softplus to `delta + delta_bias`.
+        initial_state: `[B, S, D]`, the state before the first step; zero by default.
+        return_final_state: whether to return the state after the last step too.
+        segment_ids: integer `[B, L]`. The state restarts from zero wherever the id differs from
+            that of the last unmasked step.
+        mask: boolean `[B, L]`. A false step is as if deleted, and its `y` is zero.
+        reverse: whether to scan from the last step to the first.
+        implementation: `"triton"`, `"numba"`, `"xla"` or `"reference"`. By default, the fastest
+            that serves the platform which the call is lowered for.
+        config: tiles to use instead of the table's. They name their back end.
+        seq_tile_size: steps in a TPU tile. Other platforms ignore it.
+        dim_tile_size: channels in a TPU tile. Other platforms ignore it.
+
+    Returns:
+        `y`, with the shape and type of `x`; or `(y, final_state)`, the state in the arithmetic's
+        type.
+
+    Raises:
+        ValueError: for a wrong shape, or a named implementation that cannot serve the call.
+        TypeError: for a wrong type.
+    """
+    if isinstance(segment_ids, np.ndarray) and segment_ids.dtype in (np.int64, np.uint64):
+        # JAX would keep only the low 32 bits, and so merge documents.
+        segment_ids = np.unique(segment_ids, return_inverse=True)[1].reshape(segment_ids.shape)
+    arrays = (x, a, b, c, delta, d, z, delta_bias, initial_state, segment_ids, mask)
+    switches = (delta_softplus, reverse, return_final_state)
+    return _scan(*arrays, switches, implementation, config, seq_tile_size, dim_tile_size)
+
+
+def explain(
+    x: Any,
+    a: Any,
+    b: Any,
+    c: Any,
+    delta: Any,
+    d: Any = None,
+    *,
+    device: jax.Device | str | None = None,
+    **options: Any,
+) -> Explanation:
+    """Says which back end and tiles `compute_mamba_scan` would use, and why. Runs nothing.
+
+    Args:
+        x, a, b, c, delta, d: arrays or `jax.ShapeDtypeStruct`s.
+        device: a device, or a platform such as `"cuda"`. By default that of `x`, or else JAX's.
+        **options: any keywords of `compute_mamba_scan`.
+    """
+    bound = inspect.signature(compute_mamba_scan).bind(x, a, b, c, delta, d, **options)
+    bound.apply_defaults()
+    given = bound.arguments
+    request = _request(*(given[name] for name in _CHOICES))
+    v, _ = jax.eval_shape(canonical, {name: given[name] for name in _ARRAYS})
+    return backends.choose(request, Problem.of(v), _platform(device, x))
+
+
+_ARRAYS = (
+    *("x", "a", "b", "c", "delta", "d", "z", "delta_bias", "initial_state"),
+    *("segment_ids", "mask"),
+)
+_CHOICES = ("implementation", "config", "seq_tile_size", "dim_tile_size")
+
+
+@partial(jax.jit, static_argnames=("switches", *_CHOICES))
+def _scan(
+    x: Array,
+    a: Array,
+    b: Array,
+    c: Array,
+    delta: Array,
+    d: Array | None,
+    z: Array | None,
+    delta_bias: Array | None,
+    initial_state: Array | None,
+    segment_ids: Array | None,
+    mask: Array | None,
+    switches: tuple[bool, bool, bool],
+    implementation: str | None,
+    config: TileConfig | None,
+    seq_tile_size: int | None,
+    dim_tile_size: int | None,
+) -> Any:
+    request = _request(implementation, config, seq_tile_size, dim_tile_size)
+    mode = Mode(*map(bool, switches))
+    arrays = (x, a, b, c, delta, d, z, delta_bias, initial_state, segment_ids, mask)
+    v, segment_ids = canonical(dict(zip(_ARRAYS, arrays, strict=True)))
+    with _sharding.mesh_of(present(v)):
+        if segment_ids is not None:
+            v = v._replace(restarts=find_restarts(segment_ids, v.mask, mode.reverse))
+        y, final_state, _ = _primitives.scan(v, mode, request)
+    return (y, final_state) if mode.final_state else y
+
+
+def _request(
+    implementation: str | None,
+    config: TileConfig | None,
+    seq_tile_size: int | None,
+    dim_tile_size: int | None,
+) -> Request:
+    if implementation not in (None, *IMPLEMENTATIONS):
+        names = ", ".join(map(repr, IMPLEMENTATIONS))
+        raise ValueError(f"implementation is {implementation!r}; expected None or one of {names}.")
+    for name, size in (("seq_tile_size", seq_tile_size), ("dim_tile_size", dim_tile_size)):
+        if size is not None and not isinstance(size, int | np.integer):
+            raise TypeError(f"{name} is {size!r}; expected an int or None.")
+        if size is not None and size < 1:
+            raise ValueError(f"{name} is {size}; expected a positive size.")
+    if config is None:
+        return Request(implementation)
+    if not isinstance(config, TileConfig):
+        raise TypeError(f"config is a {type(config).__name__}; expected a mamba_scan.TileConfig.")
+    if implementation not in (None, config.implementation):
+        raise ValueError(
+            f"config has tiles for {config.implementation!r}, but implementation is "
+            f"{implementation!r}."
+        )
+    return Request(config.implementation, config)
+
+
+def _platform(device: jax.Device | str | None, x: Any) -> str:
+    """The name that lowering gives a device's platform, where "gpu" is "cuda" or "rocm"."""
+    if device is None and isinstance(x, Array) and not isinstance(x, jax.core.Tracer):
+        device = next(iter(x.devices()))
+    device = device or jax.config.jax_default_device or jax.default_backend()
+    platform = device if isinstance(device, str) else device.platform
+    if platform != "gpu":
+        return platform
+    version = jax.devices("gpu")[0].client.platform_version
+    return "rocm" if "rocm" in version else "cuda"

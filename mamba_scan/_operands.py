@@ -1,0 +1,138 @@
+"""The one form in which back ends see a call.
+
+Every array starts with the same number of batch axes, followed by the axes in `AXES`. A weight's
+batch axes may have size one. An absent array is `None`, never zeros.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+CHUNK = 32
+"""Steps between two saved states, on every back end."""
+
+AXES = {
+    # l length, d channel, s state, g and h groups, k checkpoint
+    "x": "ld",
+    "a": "sd",
+    "b": "lgs",
+    "c": "lhs",
+    "delta": "ld",
+    "d": "d",
+    "z": "ld",
+    "delta_bias": "d",
+    "initial_state": "sd",
+    "mask": "l",
+    "restarts": "l",
+    "y": "ld",
+    "final_state": "sd",
+    "checkpoints": "ksd",
+}
+WEIGHTS = ("a", "d", "delta_bias")
+FLAGS = ("mask", "restarts")
+
+
+class Operands(NamedTuple):
+    """The inputs of a scan, or their gradients.
+
+    Weights and states have the arithmetic type. As gradients so do `b` and `c`, and each batch row
+    has its own gradient of every weight.
+    """
+
+    x: Array
+    a: Array
+    b: Array
+    c: Array
+    delta: Array
+    d: Array | None = None
+    z: Array | None = None
+    delta_bias: Array | None = None
+    initial_state: Array | None = None
+    mask: Array | None = None
+    """False at steps to leave out."""
+    restarts: Array | None = None
+    """True at unmasked steps that start from a zero state."""
+
+
+class Results(NamedTuple):
+    """The outputs of a scan. A backward gets the cotangents of the first two in their place."""
+
+    y: Array
+    final_state: Array | None = None
+    checkpoints: Array | None = None
+    """The state that enters each chunk but the first, in the order scanned."""
+
+
+@dataclass(frozen=True)
+class Mode:
+    """The static switches that change what a kernel computes."""
+
+    softplus: bool = False
+    reverse: bool = False
+    final_state: bool = False
+    checkpoints: bool = False
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What the choice of back end and tiles may depend on."""
+
+    batch: int
+    length: int
+    channels: int
+    states: int
+    dtype: str = "float32"
+    """The type of `x`."""
+    bands: int = 1
+    """Equal runs of channels, each within one group of `b` and one of `c`."""
+
+    @classmethod
+    def of(cls, v: Operands) -> "Problem":
+        *batch, length, channels = v.x.shape
+        bands = math.lcm(v.b.shape[-2], v.c.shape[-2])
+        return cls(math.prod(batch), length, channels, v.a.shape[-2], v.x.dtype.name, bands)
+
+    @property
+    def band_width(self) -> int:
+        return self.channels // self.bands
+
+
+def present(arrays: Operands | Results) -> dict[str, Array]:
+    return {name: value for name, value in arrays._asdict().items() if value is not None}
+
+
+def checkpoint_count(length: int) -> int:
+    return jax.core.max_dim(length - 1, 0) // CHUNK
+
+
+def result_types(v: Operands, mode: Mode) -> dict[str, jax.ShapeDtypeStruct]:
+    """What a forward returns."""
+    *batch, length, _ = v.x.shape
+    state = v.a.shape[-2:]
+    types = {"y": jax.ShapeDtypeStruct(v.x.shape, v.x.dtype)}
+    if mode.final_state:
+        types["final_state"] = jax.ShapeDtypeStruct((*batch, *state), v.a.dtype)
+    if mode.checkpoints:
+        shape = (*batch, checkpoint_count(length), *state)
+        types["checkpoints"] = jax.ShapeDtypeStruct(shape, v.a.dtype)
+    return types
+
+
+def gradient_types(v: Operands) -> dict[str, jax.ShapeDtypeStruct]:
+    """What a backward returns."""
+    batch = v.x.shape[:-2]
+    return {
+        name: jax.ShapeDtypeStruct(
+            (*batch, *value.shape[len(batch) :]), value.dtype if AXES[name] == "ld" else v.a.dtype
+        )
+        for name, value in present(v).items()
+        if name not in FLAGS
+    }
+
+
+def zero_state(v: Operands) -> Array:
+    return jnp.zeros_like(v.x, v.a.dtype, shape=(*v.x.shape[:-2], *v.a.shape[-2:]))

@@ -1,0 +1,82 @@
+"""Compiles each plan once, keeps the machine code on disk, and registers it with XLA."""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import threading
+from pathlib import Path
+
+import jax
+import llvmlite
+import llvmlite.binding as llvm
+import numba
+import platformdirs
+
+from mamba_scan.backends.cpu import handler
+from mamba_scan.backends.cpu.backward_kernel import backward_kernel
+from mamba_scan.backends.cpu.forward_kernel import forward_kernel
+from mamba_scan.backends.cpu.machine import Machine
+from mamba_scan.backends.cpu.plan import Plan
+
+KERNELS = {"forward": forward_kernel, "backward": backward_kernel}
+
+_lock = threading.Lock()
+_loaded: dict[str, llvm.ExecutionEngine] = {}
+
+
+def custom_call_target(plan: Plan, machine: Machine) -> str:
+    """The name under which XLA finds this plan's kernel.
+
+    The name stands for all that the code depends on, so a program from a compilation cache can
+    never reach a kernel that was built for other buffers or another processor.
+    """
+    identity = f"{plan} {machine} {llvmlite.__version__} {_source_digest()}"
+    name = f"mamba_scan_{plan.direction}_{hashlib.sha256(identity.encode()).hexdigest()[:20]}"
+    with _lock:
+        if name not in _loaded:
+            _loaded[name] = _register(name, _machine_code(name, plan, machine), machine)
+    return name
+
+
+@functools.cache
+def _source_digest() -> str:
+    here = Path(__file__).parent
+    sources = [
+        *sorted(here.glob("*.py")),
+        here.parent / "_shared.py",
+        here.parents[1] / "_operands.py",
+    ]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+def _machine_code(name: str, plan: Plan, machine: Machine) -> bytes:
+    def seal(code: bytes) -> bytes:
+        return hashlib.sha256(name.encode() + code).digest()
+
+    folder = Path(numba.config.CACHE_DIR or platformdirs.user_cache_dir(), "mamba_scan")
+    path, seal_size = folder / f"{name}.o", hashlib.sha256().digest_size
+    with contextlib.suppress(OSError):
+        stored = path.read_bytes()
+        if stored[-seal_size:] == seal(stored[:-seal_size]):
+            return stored[:-seal_size]
+    code = machine.compile(handler.build(plan, KERNELS[plan.direction]))
+    # A reader that meets half a file finds its seal broken, so this need not be atomic.
+    with contextlib.suppress(OSError):
+        folder.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(code + seal(code))
+    return code
+
+
+def _register(name: str, code: bytes, machine: Machine) -> llvm.ExecutionEngine:
+    engine = llvm.create_mcjit_compiler(
+        llvm.parse_assembly("", llvm.create_context()), machine.target()
+    )
+    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+    engine.finalize_object()
+    entry = ctypes.c_void_p(engine.get_function_address(handler.ENTRY))
+    jax.devices("cpu")  # a handler that XLA refuses before this has started would stop it starting
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(entry), platform="cpu")
+    # XLA's threads may still be in this code while Python exits, so it is never unloaded.
+    engine.detach()
+    return engine

@@ -1,0 +1,122 @@
+"""The forward kernel.
+
+Each thread keeps a patch of the state in registers and walks time in order. Inputs are fetched one
+window ahead, widened once, and broadcast from shared memory. The sum over states that belong to
+other threads waits for the end of the window.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language import tensor as Tensor
+
+from mamba_scan.backends.gpu import split, staging
+from mamba_scan.backends.gpu.functions import sigmoid
+from mamba_scan.backends.gpu.layouts import dot_own_states, over_threads, summing_states
+from mamba_scan.backends.gpu.program import (
+    CHUNK,
+    Program,
+    advanced,
+    checkpoint_index,
+    load_channels,
+    load_flags,
+    load_rate,
+    load_skip,
+    load_states,
+    load_weight,
+    locate,
+    masked,
+    step_size,
+    store_channels,
+    store_patch,
+)
+from mamba_scan.backends.gpu.staging import per_channel, per_state
+
+
+@gluon.jit
+def mamba_scan_forward(
+    x: Tensor,
+    a: Tensor,
+    b: Tensor,
+    c: Tensor,
+    delta: Tensor,
+    d: Tensor,
+    z: Tensor,
+    delta_bias: Tensor,
+    initial_state: Tensor,
+    mask: Tensor,
+    restarts: Tensor,
+    local: Tensor,
+    decay: Tensor,
+    extent: gl.tuple,
+    y: Tensor,
+    final_state: Tensor,
+    checkpoints: Tensor,
+    plan: gl.constexpr,
+) -> None:
+    steps: gl.constexpr = plan.tiles.steps
+    program = locate(extent, plan)
+    rate = load_rate(a, program, plan)
+    skip = None if d is None else load_skip(d, program, plan)
+    bias = None if delta_bias is None else load_weight(delta_bias, "delta_bias", program, plan)
+    dts = staging.allocate(1, steps, plan.tiles.channels)
+    drives = staging.allocate(1, steps, plan.tiles.channels)
+    bs = staging.allocate(1, steps, plan.tiles.states)
+    cs = staging.allocate(1, steps, plan.tiles.states)
+
+    ahead = _fetch(x, b, c, delta, z, mask, restarts, program, program.begin, plan)
+    h = split.entering(initial_state, local, decay, program, plan)
+    for start in range(program.begin, program.end, steps):
+        if checkpoints is not None:
+            if (start % CHUNK == 0) & (start > 0):
+                store_patch(checkpoints, checkpoint_index(program, start), h, program, plan)
+
+        x_now, b_now, c_now, delta_now, z_now, live, restarting = ahead
+        x_now = masked(x_now, mask, live, plan)
+        dt = masked(step_size(delta_now, bias, program, start, plan)[0], mask, live, plan)
+        staging.put(dts, 0, dt)
+        staging.put(drives, 0, dt * x_now)
+        staging.put(bs, 0, masked(b_now, mask, live, plan))
+        staging.put(cs, 0, c_now.to(gl.float32))
+        ahead = _fetch(x, b, c, delta, z, mask, restarts, program, start + steps, plan)
+
+        parts = ()
+        for t in gl.static_range(steps):
+            kept = gl.exp2(per_channel(dts, 0, t, plan) * rate)
+            added = per_state(bs, 0, t, plan) * per_channel(drives, 0, t, plan)
+            h = advanced(h, kept, added, restarts, restarting, t)
+            parts += (dot_own_states(h, per_state(cs, 0, t, plan), plan),)
+
+        y_now = over_threads(parts, summing_states(plan))
+        if d is not None:
+            y_now += skip * x_now
+        if z is not None:
+            y_now *= z_now.to(gl.float32) * sigmoid(z_now.to(gl.float32))
+        store_channels(y, masked(y_now, mask, live, plan), program, start, plan)
+
+    if final_state is not None:
+        if program.end == program.length:
+            store_patch(final_state, program.row, h, program, plan)
+
+
+@gluon.jit
+def _fetch(
+    x: Tensor,
+    b: Tensor,
+    c: Tensor,
+    delta: Tensor,
+    z: Tensor,
+    mask: Tensor,
+    restarts: Tensor,
+    program: Program,
+    start: Tensor,
+    plan: gl.constexpr,
+) -> tuple[Tensor, ...]:
+    return (
+        load_channels(x, program, start, plan),
+        load_states(b, plan.b_groups, program, start, plan),
+        load_states(c, plan.c_groups, program, start, plan),
+        load_channels(delta, program, start, plan),
+        load_channels(z, program, start, plan),
+        load_flags(mask, program, start, plan),
+        load_flags(restarts, program, start, plan),
+    )

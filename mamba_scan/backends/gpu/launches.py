@@ -1,0 +1,142 @@
+"""Turns a forward or a backward into kernel launches, and adds up their partial sums."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+
+from mamba_scan._operands import (
+    CHUNK,
+    FLAGS,
+    Mode,
+    Operands,
+    Results,
+    gradient_types,
+    present,
+    result_types,
+)
+from mamba_scan.backends._shared import sum_by_group
+from mamba_scan.backends.gpu.backward_kernel import mamba_scan_backward
+from mamba_scan.backends.gpu.forward_kernel import mamba_scan_forward
+from mamba_scan.backends.gpu.plan import Plan
+from mamba_scan.backends.gpu.split import mamba_scan_summary
+from mamba_scan.tiles import GpuTiles
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One kernel call. Parameters that it does not name are `None`."""
+
+    kernel: Any
+    plan: Plan
+    programs: int
+    extent: tuple[int, int]
+    """The length of the sequence and of a segment."""
+    inputs: dict[str, Array]
+    outputs: dict[str, ShapeDtypeStruct]
+    """In the kernel's order."""
+
+
+Launcher = Callable[[Launch], list[Array]]
+
+
+def forward(launcher: Launcher, v: Operands, mode: Mode, tiles: GpuTiles) -> Results:
+    grid = _Grid(launcher, Plan.of("forward", v, mode, tiles), v)
+    types = result_types(v, mode)
+    inputs = grid.operands | grid.summaries(source=v.x, projection=v.b)
+    outputs = grid.run(mamba_scan_forward, inputs, types | {"y": grid.by_state_block(v.x)})
+    return Results(**outputs | {"y": outputs["y"].sum(1).astype(v.x.dtype)})
+
+
+def backward(
+    launcher: Launcher, v: Operands, upstream: Results, mode: Mode, tiles: GpuTiles
+) -> Operands:
+    grid = _Grid(launcher, plan := Plan.of("backward", v, mode, tiles), v)
+    batch, length, channels = v.x.shape
+    gate = {} if v.z is None else {"z": v.z}
+    inputs = grid.operands | grid.summaries(source=upstream.y, projection=v.c, **gate)
+    renamed = {"y": "dy", "final_state": "dfinal", "checkpoints": "checkpoints"}
+    inputs |= {renamed[name]: value for name, value in present(upstream).items()}
+
+    def partial_sums(name: str, kind: ShapeDtypeStruct) -> ShapeDtypeStruct:
+        """Axis 1 of each is to be summed."""
+        if name in ("x", "delta", "z"):
+            return grid.by_state_block(kind)
+        if name in ("b", "c"):
+            return _float32(batch, plan.channel_blocks, length, plan.states)
+        if name in ("d", "delta_bias"):
+            return _float32(batch, grid.segments * plan.state_blocks, channels)
+        return _float32(batch, grid.segments if name == "a" else 1, plan.states, channels)
+
+    def total(name: str, parts: Array) -> Array:
+        if name in ("b", "c"):
+            return sum_by_group(parts, types[name].shape[-2])
+        return parts.sum(1).astype(types[name].dtype)
+
+    types = gradient_types(v)
+    outputs = {f"grad_{name}": partial_sums(name, kind) for name, kind in types.items()}
+    parts = grid.run(mamba_scan_backward, inputs, outputs)
+    return Operands(**{name: total(name, parts[f"grad_{name}"]) for name in types})
+
+
+class _Grid:
+    """The programs of one direction."""
+
+    def __init__(self, launcher: Launcher, plan: Plan, v: Operands) -> None:
+        self.launcher, self.plan = launcher, plan
+        self.batch, length, _ = v.x.shape
+        self.extent = length, plan.segment_length(self.batch, length)
+        self.segments = -(-length // self.extent[1])
+        self.operands = {
+            name: _pack_bits(value, plan.reverse) if name in FLAGS else value
+            for name, value in present(v).items()
+        }
+
+    def run(
+        self, kernel: Any, inputs: dict[str, Array], outputs: dict[str, ShapeDtypeStruct]
+    ) -> dict[str, Array]:
+        # A short sequence has no checkpoints, and XLA promises nothing of an empty array's address.
+        launch = Launch(
+            kernel,
+            self.plan,
+            self.plan.programs(self.batch, self.segments),
+            self.extent,
+            {
+                name: value if value.size else jnp.zeros(1, value.dtype)
+                for name, value in inputs.items()
+            },
+            {name: kind if kind.size else _float32(1) for name, kind in outputs.items()},
+        )
+        return {
+            name: value if kind.size else jnp.zeros(kind.shape, kind.dtype)
+            for (name, kind), value in zip(outputs.items(), self.launcher(launch), strict=True)
+        }
+
+    def summaries(self, **inputs: Array) -> dict[str, Array]:
+        if self.segments == 1:
+            return {}
+        shared = ("a", "delta", "delta_bias", *FLAGS)
+        inputs |= {name: self.operands[name] for name in shared if name in self.operands}
+        each = _float32(self.batch, self.segments, self.plan.states, self.plan.channels)
+        return self.run(mamba_scan_summary, inputs, {"local": each, "decay": each})
+
+    def by_state_block(self, like: Array | ShapeDtypeStruct) -> ShapeDtypeStruct:
+        """One block of states writes the result itself; several write parts of it in float32."""
+        blocks = self.plan.state_blocks
+        shape = (self.batch, blocks, *like.shape[1:])
+        return ShapeDtypeStruct(shape, like.dtype if blocks == 1 else jnp.float32)
+
+
+def _float32(*shape: int) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct(shape, jnp.float32)
+
+
+def _pack_bits(flags: Array, reverse: bool) -> Array:
+    """[B, L] booleans as one word a chunk, in the order of the scan."""
+    ordered = jnp.flip(flags, 1) if reverse else flags
+    chunks = jnp.pad(ordered, ((0, 0), (0, -flags.shape[1] % CHUNK))).reshape(len(flags), -1, CHUNK)
+    bits = jax.lax.broadcasted_iota(jnp.int32, chunks.shape, 2)
+    return (chunks.astype(jnp.int32) << bits).sum(-1, dtype=jnp.int32)

@@ -1,0 +1,63 @@
+"""All that a GPU kernel is specialised on. Batch and length are left to run time."""
+
+import math
+from dataclasses import dataclass
+
+from mamba_scan._operands import CHUNK, WEIGHTS, Mode, Operands, present
+from mamba_scan.tiles import GpuTiles
+
+# Splitting takes every exponential twice. The forward does little else, so two parts gain nothing.
+_FEWEST_SEGMENTS = {"forward": 3, "backward": 2}
+
+
+@dataclass(frozen=True)
+class Plan:
+    direction: str
+    tiles: GpuTiles
+    channels: int
+    states: int
+    b_groups: int
+    c_groups: int
+    shared_weights: tuple[str, ...]
+    """Weights that have one row for the whole batch."""
+    softplus: bool
+    reverse: bool
+
+    @classmethod
+    def of(cls, direction: str, v: Operands, mode: Mode, tiles: GpuTiles) -> "Plan":
+        _, states, channels = v.a.shape
+        shared = tuple(name for name, w in present(v).items() if name in WEIGHTS and len(w) == 1)
+        groups = v.b.shape[-2], v.c.shape[-2]
+        return cls(direction, tiles, channels, states, *groups, shared, mode.softplus, mode.reverse)
+
+    @property
+    def bands(self) -> int:
+        return math.lcm(self.b_groups, self.c_groups)
+
+    @property
+    def band_width(self) -> int:
+        return self.channels // self.bands
+
+    @property
+    def blocks_per_band(self) -> int:
+        return -(-self.band_width // self.tiles.channels)
+
+    @property
+    def channel_blocks(self) -> int:
+        return self.bands * self.blocks_per_band
+
+    @property
+    def state_blocks(self) -> int:
+        return -(-self.states // self.tiles.states)
+
+    def programs(self, batch: int, segments: int) -> int:
+        return batch * segments * self.state_blocks * self.channel_blocks
+
+    def segment_length(self, batch: int, length: int) -> int:
+        """How many steps one program takes: a whole number of chunks."""
+        wanted = self.tiles.min_warps // (self.programs(batch, 1) * self.tiles.warps)
+        # A program first folds the summaries of the segments before it, one after another.
+        segments = min(wanted, math.isqrt(length) // 2)
+        if segments < _FEWEST_SEGMENTS[self.direction]:
+            segments = 1
+        return -(-length // (segments * CHUNK)) * CHUNK

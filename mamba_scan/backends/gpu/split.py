@@ -1,0 +1,152 @@
+"""Splitting the sequence across programs, when batch, channels and states cannot fill the chip.
+
+A segment maps the state that enters it to `decay * state + local`. This kernel finds that pair for
+every segment; each program of the main kernel then folds those that come before its own. The
+backward does the same with the state's gradient, from the other end.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language import shared_memory_descriptor as Shared, tensor as Tensor
+
+from mamba_scan.backends.gpu import staging
+from mamba_scan.backends.gpu.functions import sigmoid
+from mamba_scan.backends.gpu.layouts import by_channel, patch
+from mamba_scan.backends.gpu.program import (
+    Program,
+    advanced,
+    load_channels,
+    load_flags,
+    load_patch,
+    load_rate,
+    load_states,
+    load_weight,
+    locate,
+    masked,
+    restarted,
+    segment_index,
+    step_size,
+    store_patch,
+)
+from mamba_scan.backends.gpu.staging import per_channel, per_state
+
+_CUT = gl.constexpr(-1.0)
+"""The decay of a segment in which the state restarts."""
+
+
+@gluon.jit
+def mamba_scan_summary(
+    source: Tensor,
+    projection: Tensor,
+    a: Tensor,
+    delta: Tensor,
+    z: Tensor,
+    delta_bias: Tensor,
+    mask: Tensor,
+    restarts: Tensor,
+    extent: gl.tuple,
+    local: Tensor,
+    decay: Tensor,
+    plan: gl.constexpr,
+) -> None:
+    """`source` and `projection` are `x` and `b` in the forward, `dy` and `c` in the backward."""
+    forward: gl.constexpr = plan.direction == "forward"
+    steps: gl.constexpr = plan.tiles.steps
+    program = locate(extent, plan)
+    rate = load_rate(a, program, plan)
+    bias = None if delta_bias is None else load_weight(delta_bias, "delta_bias", program, plan)
+    dts = staging.allocate(1, steps, plan.tiles.channels)
+    drives = staging.allocate(1, steps, plan.tiles.channels)
+    projections = staging.allocate(1, steps, plan.tiles.states)
+
+    state = gl.zeros_like(rate)
+    elapsed = gl.full([steps, plan.tiles.channels], 0.0, gl.float32, by_channel(plan))
+    any_restart = 0
+    windows = gl.cdiv(program.end - program.begin, steps)
+    start = program.begin if forward else program.begin + (windows - 1) * steps
+    ahead = _fetch(source, projection, delta, z, mask, restarts, program, start, plan)
+    for _ in range(windows):
+        source_now, projection_now, delta_now, z_now, live, restarting = ahead
+        dt = masked(step_size(delta_now, bias, program, start, plan)[0], mask, live, plan)
+        drive = source_now.to(gl.float32)
+        if forward:
+            drive *= dt
+        elif z is not None:
+            drive *= z_now.to(gl.float32) * sigmoid(z_now.to(gl.float32))
+        staging.put(dts, 0, dt)
+        staging.put(drives, 0, masked(drive, mask, live, plan))
+        staging.put(projections, 0, masked(projection_now, mask, live, plan))
+        elapsed += dt
+        if restarts is not None:
+            any_restart |= restarting
+        start += steps if forward else -steps
+        ahead = _fetch(source, projection, delta, z, mask, restarts, program, start, plan)
+
+        for i in gl.static_range(steps):
+            state = _advance(state, rate, dts, drives, projections, restarts, restarting, i, plan)
+
+    total = gl.convert_layout(gl.sum(elapsed, 0), gl.SliceLayout(0, patch(plan)))[None, :]
+    whole_decay = gl.where(any_restart != 0, _CUT, gl.exp2(total * rate))
+    store_patch(local, segment_index(program), state, program, plan)
+    store_patch(decay, segment_index(program), whole_decay, program, plan)
+
+
+@gluon.jit
+def _fetch(
+    source: Tensor,
+    projection: Tensor,
+    delta: Tensor,
+    z: Tensor,
+    mask: Tensor,
+    restarts: Tensor,
+    program: Program,
+    start: Tensor,
+    plan: gl.constexpr,
+) -> tuple[Tensor, ...]:
+    groups: gl.constexpr = plan.b_groups if plan.direction == "forward" else plan.c_groups
+    return (
+        load_channels(source, program, start, plan),
+        load_states(projection, groups, program, start, plan),
+        load_channels(delta, program, start, plan),
+        load_channels(z, program, start, plan),
+        load_flags(mask, program, start, plan),
+        load_flags(restarts, program, start, plan),
+    )
+
+
+@gluon.jit
+def _advance(
+    state: Tensor,
+    rate: Tensor,
+    dts: Shared,
+    drives: Shared,
+    projections: Shared,
+    restarts: Tensor,
+    restarting: Tensor,
+    i: gl.constexpr,
+    plan: gl.constexpr,
+) -> Tensor:
+    t: gl.constexpr = i if plan.direction == "forward" else plan.tiles.steps - 1 - i
+    decay = gl.exp2(per_channel(dts, 0, t, plan) * rate)
+    added = per_state(projections, 0, t, plan) * per_channel(drives, 0, t, plan)
+    if plan.direction == "forward":
+        return advanced(state, decay, added, restarts, restarting, t)
+    else:
+        return restarted(decay * (state + added), restarts, restarting, t)
+
+
+@gluon.jit
+def entering(
+    outermost: Tensor, local: Tensor, decay: Tensor, program: Program, plan: gl.constexpr
+) -> Tensor:
+    """What enters this program's segment, given what enters the whole sequence."""
+    forward: gl.constexpr = plan.direction == "forward"
+    state = load_patch(outermost, program.row, program, plan)
+    if local is not None:
+        for i in range(program.segment if forward else program.segments - 1 - program.segment):
+            index = program.row * program.segments + (i if forward else program.segments - 1 - i)
+            factor = load_patch(decay, index, program, plan)
+            # A whole segment's growth can overflow where no step's does; zero must stay zero.
+            kept = gl.where((factor == _CUT) | (state == 0.0), 0.0, factor * state)
+            state = kept + load_patch(local, index, program, plan)
+    return state

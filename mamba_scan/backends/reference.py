@@ -1,0 +1,62 @@
+"""The recurrence as a plain `lax.scan`. Every other back end must agree with it."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from mamba_scan._operands import AXES, Mode, Operands, Results, present, zero_state
+
+Steps = dict[str, Array]
+
+
+def forward(v: Operands, mode: Mode) -> Results:
+    state = zero_state(v) if v.initial_state is None else v.initial_state
+    state, y = jax.lax.scan(partial(step, v, mode), state, time_major(v), reverse=mode.reverse)
+    return Results(jnp.moveaxis(y, 0, -2), state if mode.final_state else None)
+
+
+def step(v: Operands, mode: Mode, h: Array, now: Steps) -> tuple[Array, Array]:
+    """Advances the state `h`, [..., S, D], by the inputs `now`. Only weights are read from `v`."""
+
+    def masked(value: Array) -> Array:
+        # Selected, not multiplied, so that a NaN at a masked step reaches nothing.
+        if "mask" not in now:
+            return value
+        live = jnp.expand_dims(now["mask"], range(now["mask"].ndim, value.ndim))
+        return jnp.where(live, value, 0)
+
+    def read(name: str) -> Array:
+        return masked(now[name]).astype(h.dtype)
+
+    x, dt = read("x"), read("delta")
+    b, c = (_per_channel(read(name), x.shape[-1]) for name in ("b", "c"))
+    if v.delta_bias is not None:
+        dt = dt + v.delta_bias
+    if mode.softplus:
+        dt = jax.nn.softplus(dt)
+    dt = masked(dt)
+    if "restarts" in now:
+        h = jnp.where(now["restarts"][..., None, None], 0, h)
+
+    h = jnp.exp(dt[..., None, :] * v.a) * h + b * (dt * x)[..., None, :]
+    y = (c * h).sum(-2)
+
+    if v.d is not None:
+        y = y + v.d * x
+    if "z" in now:
+        y = y * jax.nn.silu(read("z"))
+    return h, masked(y).astype(now["x"].dtype)
+
+
+def time_major(v: Operands) -> Steps:
+    """The operands that change with time, with that axis first."""
+    time = v.x.ndim - 2
+    return {name: jnp.moveaxis(w, time, 0) for name, w in present(v).items() if "l" in AXES[name]}
+
+
+def _per_channel(grouped: Array, channels: int) -> Array:
+    """[..., G, S] as something that broadcasts to [..., S, D]."""
+    groups = grouped.shape[-2]
+    return grouped.mT if groups == 1 else jnp.repeat(grouped.mT, channels // groups, -1)

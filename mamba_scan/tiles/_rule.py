@@ -1,0 +1,56 @@
+"""Tiles for any state size on any device, and how tiles shrink to fit a small call.
+
+The rule keeps the work and the registers of one thread the same at every state size. More states
+mean more threads, programs or passes, so the cost of an update stays flat.
+"""
+
+from dataclasses import replace
+
+from mamba_scan._operands import Problem
+from mamba_scan.tiles._config import WARP, CpuTiles, Device, GpuTiles, Tiles
+
+CPU_LANES = {"avx512": 16, "avx2": 8, "neon": 4, "sse": 4}
+"""Float32 values in one vector register."""
+
+_SCHEDULERS = 4  # in each multiprocessor
+
+
+def power_of_two_from(n: int) -> int:
+    return 1 << max(n - 1, 0).bit_length()
+
+
+def by_rule(device: Device, direction: str, states: int) -> Tiles:
+    if device.implementation == "numba":
+        return CpuTiles(states=2, channels=2 * CPU_LANES[device.family], task_channels=128)
+    forward = direction == "forward"
+    states = min(power_of_two_from(states), 128 if forward else 32)
+    thread_states = min(states, 4)
+    one_warp = WARP * 2 * thread_states // states
+    return GpuTiles(
+        states=states,
+        # The backward writes partial sums of db and dc for each program's channels.
+        channels=max(one_warp, 8 if forward else 32),
+        thread_states=thread_states,
+        thread_channels=2,
+        steps=16 if forward else 8,
+        min_warps=2 * _SCHEDULERS * device.cores,
+    )
+
+
+def fit(tiles: Tiles, device: Device, direction: str, problem: Problem) -> Tiles:
+    """Narrows tiles that are wider than the call's channels, or that would leave cores idle."""
+    width = power_of_two_from(problem.band_width)
+    if isinstance(tiles, GpuTiles):
+        return replace(
+            tiles, channels=min(tiles.channels, max(width, tiles.channels // tiles.warps))
+        )
+    channels = min(tiles.channels, max(width, 4))
+    task_channels = min(tiles.task_channels, max(width, channels))
+    # Narrower backward tasks would write more partial sums than they have inputs.
+    narrowest = channels if direction == "forward" else max(channels, 32)
+    rows = problem.batch * problem.bands
+    while task_channels > narrowest and rows * -(-problem.band_width // task_channels) < (
+        4 * device.cores
+    ):
+        task_channels //= 2
+    return replace(tiles, channels=channels, task_channels=task_channels)

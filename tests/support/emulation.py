@@ -1,0 +1,64 @@
+"""Runs and lowers the GPU kernels on a machine with no GPU."""
+
+import contextlib
+from unittest import mock
+
+import jax
+import numpy as np
+import triton.backends.nvidia.driver
+
+from mamba_scan.backends import gpu
+from mamba_scan.backends.gpu.ptx import compile_launch
+from mamba_scan.tiles import Device
+from tests.support import ptx
+
+# Without this constant, which Triton 3.6 lacks, jax-triton stubs out its NVIDIA back end.
+vars(triton.backends.nvidia.driver).setdefault("TMA_TF32", 11)
+
+_MULTIPROCESSORS = {80: 108, 86: 82, 89: 128, 90: 132, 100: 148, 120: 170}
+
+
+def imaginary_gpu(capability):
+    family = f"sm_{capability}"
+    return Device("triton", f"offline {family}", family, _MULTIPROCESSORS.get(capability, 40))
+
+
+@contextlib.contextmanager
+def _patched_gpu(**replacements):
+    # JAX's caches would otherwise keep programs that were lowered for the other world.
+    jax.clear_caches()
+    try:
+        with mock.patch.multiple(gpu, **replacements):
+            yield
+    finally:
+        jax.clear_caches()
+
+
+def offline_gpu(capability):
+    """Lowering for "cuda" needs no device, and targets this architecture."""
+    return _patched_gpu(find_device=lambda: imaginary_gpu(capability))
+
+
+def emulated_gpu(edit=lambda source: source):
+    """`implementation="triton"` runs its PTX on the CPU, after `edit` has seen it."""
+
+    def launch(call, device):
+        compiled = compile_launch(call, gpu.capability(device))
+        parameters = []
+        for name in call.kernel.arg_names:
+            if name == "extent":
+                parameters += call.extent
+            elif name in call.inputs or name in call.outputs:
+                parameters.append(name)
+        grid = compiled.shared_bytes, call.programs, call.plan.tiles.warps
+        source, types = edit(compiled.ptx), call.outputs
+
+        def on_host(inputs):
+            outputs = {name: np.full(t.shape, np.nan, t.dtype) for name, t in types.items()}
+            inputs = {name: np.array(value, order="C") for name, value in inputs.items()}
+            ptx.run(source, *grid, parameters, inputs, outputs)
+            return list(outputs.values())
+
+        return jax.pure_callback(on_host, list(types.values()), call.inputs)
+
+    return _patched_gpu(PLATFORM="cpu", probe=lambda: imaginary_gpu(90), launch=launch)

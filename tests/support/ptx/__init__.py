@@ -1,0 +1,6 @@
+"""Runs PTX in NumPy, and fails on the faults that a GPU would hide or make flaky."""
+
+from tests.support.ptx.machine import run
+from tests.support.ptx.memory import Fault
+
+__all__ = ["Fault", "run"]
