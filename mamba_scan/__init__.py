@@ -1,8 +1,16 @@
 """The Mamba selective scan for JAX."""
 
-from mamba_scan._api import compute_mamba_scan, explain
+from mamba_scan._api import compute_mamba_scan, explain, mamba_step
 from mamba_scan.backends import Explanation
 from mamba_scan.tiles import CpuTiles, GpuTiles, TileConfig
 
 __version__ = "0.1.0"
-__all__ = ["CpuTiles", "Explanation", "GpuTiles", "TileConfig", "compute_mamba_scan", "explain"]
+__all__ = [
+    "CpuTiles",
+    "Explanation",
+    "GpuTiles",
+    "TileConfig",
+    "compute_mamba_scan",
+    "explain",
+    "mamba_step",
+]

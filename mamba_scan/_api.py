@@ -1,6 +1,7 @@
 """The public functions."""
 
 import inspect
+from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
@@ -9,10 +10,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from mamba_scan import _primitives, _sharding, backends
+from mamba_scan import _primitives, _sequence_parallel, _sharding, backends
 from mamba_scan._checks import canonical
 from mamba_scan._documents import find_restarts
-from mamba_scan._operands import Mode, Problem, present
+from mamba_scan._operands import Mode, Problem
 from mamba_scan.backends import IMPLEMENTATIONS, Explanation, Request
 from mamba_scan.tiles import TileConfig
 
@@ -33,6 +34,7 @@ def compute_mamba_scan(
     segment_ids: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     reverse: bool = False,
+    sequence_axis: Hashable | None = None,
     implementation: str | None = None,
     config: TileConfig | None = None,
     seq_tile_size: int | None = None,
@@ -66,6 +68,8 @@ def compute_mamba_scan(
             that of the last unmasked step.
         mask: boolean `[B, L]`. A false step is as if deleted, and its `y` is zero.
         reverse: whether to scan from the last step to the first.
+        sequence_axis: inside `jax.shard_map`, the mesh axis over which L is split. The initial
+            and final states are those of the whole sequence.
         implementation: `"triton"`, `"numba"`, `"xla"` or `"reference"`. By default, the fastest
             that serves the platform which the call is lowered for.
         config: tiles to use instead of the table's. They name their back end.
@@ -85,7 +89,31 @@ def compute_mamba_scan(
         segment_ids = np.unique(segment_ids, return_inverse=True)[1].reshape(segment_ids.shape)
     arrays = (x, a, b, c, delta, d, z, delta_bias, initial_state, segment_ids, mask)
     switches = (delta_softplus, reverse, return_final_state)
-    return _scan(*arrays, switches, implementation, config, seq_tile_size, dim_tile_size)
+    request = _request(implementation, config, seq_tile_size, dim_tile_size)
+    return _scan(dict(zip(_ARRAYS, arrays, strict=True)), switches, request, sequence_axis)
+
+
+def mamba_step(
+    state: ArrayLike,
+    x: ArrayLike,
+    a: ArrayLike,
+    b: ArrayLike,
+    c: ArrayLike,
+    delta: ArrayLike,
+    d: ArrayLike | None = None,
+    *,
+    z: ArrayLike | None = None,
+    delta_bias: ArrayLike | None = None,
+    delta_softplus: bool = False,
+    implementation: str | None = None,
+) -> tuple[Array, Array]:
+    """One step of `compute_mamba_scan`, for decoding. Returns `(y, state)`.
+
+    `state` is `[B, S, D]`, and the other arrays are as there, without L. The new state takes the
+    memory of the old one where that is donated to `jax.jit` or carried by a loop.
+    """
+    arrays = dict(state=state, x=x, a=a, b=b, c=c, delta=delta, d=d, z=z, delta_bias=delta_bias)
+    return _step(arrays, delta_softplus, implementation)
 
 
 def explain(
@@ -121,41 +149,39 @@ _ARRAYS = (
 _CHOICES = ("implementation", "config", "seq_tile_size", "dim_tile_size")
 
 
-@partial(jax.jit, static_argnames=("switches", *_CHOICES))
+@partial(jax.jit, static_argnums=(1, 2, 3))
 def _scan(
-    x: Array,
-    a: Array,
-    b: Array,
-    c: Array,
-    delta: Array,
-    d: Array | None,
-    z: Array | None,
-    delta_bias: Array | None,
-    initial_state: Array | None,
-    segment_ids: Array | None,
-    mask: Array | None,
+    arrays: dict[str, Any],
     switches: tuple[bool, bool, bool],
-    implementation: str | None,
-    config: TileConfig | None,
-    seq_tile_size: int | None,
-    dim_tile_size: int | None,
+    request: Request,
+    sequence_axis: Hashable | None,
 ) -> Any:
-    request = _request(implementation, config, seq_tile_size, dim_tile_size)
     mode = Mode(*map(bool, switches))
-    arrays = (x, a, b, c, delta, d, z, delta_bias, initial_state, segment_ids, mask)
-    v, segment_ids = canonical(dict(zip(_ARRAYS, arrays, strict=True)))
-    with _sharding.mesh_of(present(v)):
-        if segment_ids is not None:
-            v = v._replace(restarts=find_restarts(segment_ids, v.mask, mode.reverse))
-        y, final_state, _ = _primitives.scan(v, mode, request)
-    return (y, final_state) if mode.final_state else y
+    with _sharding.mesh_of(arrays):
+        v, segment_ids = canonical(arrays)
+        if sequence_axis is not None:
+            results = _sequence_parallel.scan(v, segment_ids, mode, request, sequence_axis)
+        else:
+            if segment_ids is not None:
+                v = v._replace(restarts=find_restarts(segment_ids, v.mask, mode.reverse))
+            results = _primitives.scan(v, mode, request)
+    return (results.y, results.final_state) if mode.final_state else results.y
+
+
+@partial(jax.jit, static_argnums=(1, 2))
+def _step(arrays: dict[str, Any], softplus: bool, implementation: str | None) -> Any:
+    mode = Mode(bool(softplus), final_state=True, step=True)
+    with _sharding.mesh_of(arrays):
+        v, _ = canonical(arrays, step=True)
+        y, state, _ = _primitives.scan(v, mode, _request(implementation))
+        return y.squeeze(-2), state
 
 
 def _request(
     implementation: str | None,
-    config: TileConfig | None,
-    seq_tile_size: int | None,
-    dim_tile_size: int | None,
+    config: TileConfig | None = None,
+    seq_tile_size: int | None = None,
+    dim_tile_size: int | None = None,
 ) -> Request:
     if implementation not in (None, *IMPLEMENTATIONS):
         names = ", ".join(map(repr, IMPLEMENTATIONS))

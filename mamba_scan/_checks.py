@@ -5,18 +5,27 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from mamba_scan._operands import WEIGHTS, Operands
+from mamba_scan._operands import AXES, WEIGHTS, Operands
 
 _FLOATS = ("float32", "bfloat16", "float16", "float64")
-_REQUIRED = ("x", "a", "b", "c", "delta")
+_REQUIRED = ("state", "x", "a", "b", "c", "delta")
 
 
-def canonical(given: dict[str, Any]) -> tuple[Operands, Array | None]:
-    """Returns the operands, without `restarts` as yet, and the segment ids."""
+def canonical(given: dict[str, Any], step: bool = False) -> tuple[Operands, Array | None]:
+    """Returns the operands, without `restarts` as yet, and the segment ids.
+
+    The arrays of a `step` have no L, and its initial state is called "state".
+    """
     arrays = {name: v for name, v in given.items() if v is not None or name in _REQUIRED}
     for name, value in arrays.items():
         _check_type(name, value)
-    _check_shapes({name: tuple(value.shape) for name, value in arrays.items()})
+    _check_shapes({name: tuple(value.shape) for name, value in arrays.items()}, step)
+    if step:
+        time = arrays["x"].ndim - 1
+        arrays["initial_state"] = arrays.pop("state")
+        arrays |= {
+            name: jnp.expand_dims(v, time) for name, v in arrays.items() if "l" in AXES[name]
+        }
 
     x, segment_ids = arrays["x"], arrays.pop("segment_ids", None)
     arithmetic = jnp.promote_types(x.dtype, jnp.float32)
@@ -50,47 +59,46 @@ def _check_type(name: str, value: Any) -> None:
         raise TypeError(f"{name} has type {dtype}; expected {expected}.{hint}")
 
 
-def _check_shapes(shapes: dict[str, tuple[int, ...]]) -> None:
+def _check_shapes(shapes: dict[str, tuple[int, ...]], step: bool) -> None:
     def refuse(name: str, expected: str, hint: str = "") -> ValueError:
         return ValueError(f"{name} has shape {shapes[name]}; expected {expected}.{hint}")
 
-    x, a = shapes["x"], shapes["a"]
-    if len(x) not in (2, 3):
-        raise refuse("x", "[B, L, D] or [L, D]", " Use jax.vmap for more batch axes.")
-    *batch, length, channels = x
-    lead = "B, " if batch else ""
+    x, a, time = shapes["x"], shapes["a"], "" if step else "L, "
+    batch_axes = len(x) - (1 if step else 2)
+    if batch_axes not in (0, 1):
+        raise refuse("x", f"[B, {time}D] or [{time}D]")
+    *steps, channels = x
+    lead = "B, " * batch_axes
     if len(a) != 2 or a[1] != channels:
         hint = ""
         if len(a) == 2 and a[0] == channels:
             hint = " It looks like [D, S]: pass a.T."
-        elif len(a) == 2 and length in a:
+        elif len(a) == 2 and not step and x[-2] in a:
             hint = f" Or is x [{lead}D, L]? Channels go last."
         raise refuse("a", f"[S, D] with D = {channels}, as x is {x}", hint)
     states = a[0]
 
     for name in ("b", "c"):
-        shape, plain = shapes[name], (*batch, length, states)
+        shape, plain = shapes[name], (*steps, states)
         grouped = len(shape) == len(x) + 1
         if (shape[:-2] + shape[-1:] if grouped else shape) != plain:
             hint = ""
-            if shape[-2:] == (states, length):
+            if not step and shape[-2:] == (states, x[-2]):
                 came = f"[{lead}G, S, L]" if grouped else f"[{lead}S, L]"
-                hint = f" It looks like {came}: pass jnp.moveaxis({name}, -1, {len(batch)})."
-            raise refuse(name, f"[{lead}L, S] = {plain} or [{lead}L, G, S]", hint)
+                hint = f" It looks like {came}: pass jnp.moveaxis({name}, -1, {batch_axes})."
+            raise refuse(name, f"[{lead}{time}S] = {plain} or [{lead}{time}G, S]", hint)
         if grouped and (shape[-2] == 0 or channels % shape[-2] != 0):
             raise refuse(name, f"a number of groups G that divides D = {channels}")
 
-    like_x = f"[{lead}L, D]", [x]
+    like_x = f"[{lead}{time}D]", [x]
     per_channel = "[D] or [1, D]", [(channels,), (1, channels)]
+    per_state = f"[{lead}S, D]", [(*x[:batch_axes], states, channels)]
     per_step = f"[{lead}L]", [x[:-1]]
     for name, (axes, allowed) in {
-        "delta": like_x,
-        "z": like_x,
-        "d": per_channel,
-        "delta_bias": per_channel,
-        "initial_state": (f"[{lead}S, D]", [(*batch, states, channels)]),
-        "segment_ids": per_step,
-        "mask": per_step,
+        **dict.fromkeys(("delta", "z"), like_x),
+        **dict.fromkeys(("d", "delta_bias"), per_channel),
+        **dict.fromkeys(("initial_state", "state"), per_state),
+        **dict.fromkeys(("segment_ids", "mask"), per_step),
     }.items():
         if name in shapes and shapes[name] not in allowed:
             shape = shapes[name]

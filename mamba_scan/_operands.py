@@ -75,6 +75,8 @@ class Mode:
     reverse: bool = False
     final_state: bool = False
     checkpoints: bool = False
+    step: bool = False
+    """One step with no flags, whose final state may take the memory of its initial state."""
 
 
 @dataclass(frozen=True)

@@ -144,10 +144,12 @@ def _batch(
     if all(dim is None for dim in dims):
         outputs = bind(*values)
         return outputs, [None] * len(outputs)
+    # A weight and its tangent have one name, and must keep one shape.
+    mapped = {name for name, dim in zip(names, dims, strict=True) if dim is not None}
     outputs = bind(
         *(
             value[None]
-            if dim is None and name in WEIGHTS
+            if name in WEIGHTS and name not in mapped
             else batching.bdim_at_front(value, dim, axis.size, axis.explicit_mesh_axis)
             for name, value, dim in zip(names, values, dims, strict=True)
         )
@@ -195,7 +197,9 @@ def _transpose_tangent(
     dfinal = [cotangent for cotangent in dfinal if type(cotangent) is not ad.Zero]
     upstream = Results(ad.instantiate_zeros(dy), *dfinal)._replace(checkpoints=values[count])
     arrays = call.named(values) | present(upstream)
-    call = replace(call, inputs=tuple(arrays), mode=replace(call.mode, final_state=False))
+    call = replace(
+        call, inputs=tuple(arrays), mode=replace(call.mode, final_state=False, step=False)
+    )
     with _sharding.mesh_of(arrays):
         gradients = dict(zip(call.outputs(arrays), _launch(call, *arrays.values()), strict=True))
 
@@ -231,7 +235,7 @@ def _differentiable(call: _Call, *values: Array) -> list[Array]:
 def _linearise(
     call: _Call, primals: Sequence[Array], tangents: Sequence[Any]
 ) -> tuple[list[Array], list[Array]]:
-    saving = replace(call, mode=replace(call.mode, checkpoints=True))
+    saving = replace(call, mode=replace(call.mode, checkpoints=True, step=False))
     *outputs, checkpoints = _launch(saving, *primals)
     moving = {name: t for name, t in call.named(tangents).items() if type(t) is not SymbolicZero}
     return outputs, tangent_p.bind(

@@ -184,5 +184,7 @@ def _varying(value: Array) -> frozenset[Any]:
 
 
 def _widest_mesh(arrays: Arrays) -> Any:
-    meshes = (jax.typeof(value).sharding.mesh for value in arrays.values())
-    return max(meshes, key=lambda mesh: len(mesh.axis_names))
+    meshes = (jax.typeof(value).sharding.mesh for value in jax.tree.leaves(arrays))
+    return max(
+        meshes, key=lambda mesh: len(mesh.axis_names), default=jax.sharding.get_abstract_mesh()
+    )

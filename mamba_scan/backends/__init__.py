@@ -15,6 +15,7 @@ import math
 import warnings
 from dataclasses import dataclass, field
 from types import ModuleType
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,8 +33,7 @@ IMPLEMENTATIONS = (*_KERNEL_MODULES, "xla", "reference")
 _warned: set[str] = set()
 
 
-@dataclass(frozen=True)
-class Request:
+class Request(NamedTuple):
     """What the caller asked for."""
 
     implementation: str | None = None

@@ -47,6 +47,8 @@ class GpuTiles:
         _check_range(self, "min_warps", 0, 1 << 16)
         if not WARP <= self.threads <= 16 * WARP:
             raise ValueError(f"{self} has {self.threads} threads a program; expected 32 to 512.")
+        if self.steps < self.fewest_steps:
+            raise ValueError(f"{self} needs {self.fewest_steps} steps to give each warp a share.")
         if self.thread_updates > 512:
             raise ValueError(
                 f"{self} unrolls {self.thread_updates} updates a thread; expected at most 512."
@@ -59,6 +61,11 @@ class GpuTiles:
     @property
     def warps(self) -> int:
         return self.threads // WARP
+
+    @property
+    def fewest_steps(self) -> int:
+        """With fewer, several warps would stage the same inputs at the same address."""
+        return 2 if self.warps == 1 else max(2, self.threads // min(self.states, self.channels))
 
     @property
     def thread_updates(self) -> int:

@@ -38,12 +38,13 @@ def by_rule(device: Device, direction: str, states: int) -> Tiles:
 
 
 def fit(tiles: Tiles, device: Device, direction: str, problem: Problem) -> Tiles:
-    """Narrows tiles that are wider than the call's channels, or that would leave cores idle."""
+    """Narrows tiles that are larger than the call, or that would leave cores idle."""
     width = power_of_two_from(problem.band_width)
     if isinstance(tiles, GpuTiles):
-        return replace(
-            tiles, channels=min(tiles.channels, max(width, tiles.channels // tiles.warps))
-        )
+        channels = min(tiles.channels, max(width, tiles.channels // tiles.warps))
+        tiles = replace(tiles, channels=channels)
+        single_step = problem.length == 1 and direction == "forward"
+        return replace(tiles, steps=tiles.fewest_steps) if single_step else tiles
     channels = min(tiles.channels, max(width, 4))
     task_channels = min(tiles.task_channels, max(width, channels))
     # Narrower backward tasks would write more partial sums than they have inputs.

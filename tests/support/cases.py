@@ -10,6 +10,7 @@ from mamba_scan import compute_mamba_scan
 from tests.support import oracle
 
 EVERYTHING = ("d", "z", "delta_bias", "initial_state", "segment_ids", "mask")
+PER_STEP = ("x", "b", "c", "delta", "z", "segment_ids", "mask")
 
 
 def draw(shape, extras=("d",), *, dtype="float32", groups=(None, None), softplus=False, seed=0):
@@ -88,3 +89,8 @@ def assert_conforms(arrays, **options):
     assert got["final_state"].dtype == np.float32
     for name in arrays.keys() & set(oracle.DIFFERENTIABLE):
         assert got["d" + name].dtype == arrays[name].dtype, name
+
+
+def at(arrays, time):
+    """The same inputs at one step, or at some steps."""
+    return {name: value[:, time] if name in PER_STEP else value for name, value in arrays.items()}

@@ -44,18 +44,14 @@ def emulated_gpu(edit=lambda source: source):
 
     def launch(call, device):
         compiled = compile_launch(call, gpu.capability(device))
-        parameters = []
-        for name in call.kernel.arg_names:
-            if name == "extent":
-                parameters += call.extent
-            elif name in call.inputs or name in call.outputs:
-                parameters.append(name)
+        parameters = ptx.parameters(call)
         grid = compiled.shared_bytes, call.programs, call.plan.tiles.warps
         source, types = edit(compiled.ptx), call.outputs
 
         def on_host(inputs):
             outputs = {name: np.full(t.shape, np.nan, t.dtype) for name, t in types.items()}
             inputs = {name: np.array(value, order="C") for name, value in inputs.items()}
+            outputs |= {name: inputs[name] for name in outputs if name in inputs}
             ptx.run(source, *grid, parameters, inputs, outputs)
             return list(outputs.values())
 

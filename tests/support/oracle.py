@@ -23,7 +23,7 @@ def solve(arrays, dy, dfinal=None, *, delta_softplus=False, reverse=False):
         return np.repeat(grouped.T, channels // len(grouped), 1)
 
     def per_group(wide, groups):
-        return wide.reshape(states, groups, -1).sum(2).T
+        return wide.reshape(states, groups, channels // groups).sum(2).T
 
     out = {"d" + name: np.zeros_like(value) for name, value in v.items()}
     out |= {"y": np.zeros_like(x), "final_state": np.zeros((batch, states, channels))}

@@ -34,7 +34,8 @@ def probe() -> Device:
 
 
 def forward(v: Operands, mode: Mode, tiles: CpuTiles, device: Device) -> Results:
-    return Results(**_run("forward", present(v), result_types(v, mode), mode, tiles))
+    kernel = "step" if mode.step else "forward"
+    return Results(**_run(kernel, present(v), result_types(v, mode), mode, tiles))
 
 
 def backward(
@@ -74,7 +75,11 @@ def _run(
     )
     sizes = Sizes(*inputs["x"].shape)
     types = [jax.ShapeDtypeStruct(plan.shape(name, sizes), dtype) for name, dtype in plan.outputs]
-    run = jax.ffi.ffi_call(library.custom_call_target(plan, host), types)
+    in_place = {}
+    if direction == "step":
+        in_place[list(inputs).index("initial_state")] = list(outputs).index("final_state")
+    target = library.custom_call_target(plan, host)
+    run = jax.ffi.ffi_call(target, types, input_output_aliases=in_place)
     results = run(*(inputs[name].astype(dtype) for name, dtype in plan.inputs))
     return {
         name: result.astype(kind.dtype)

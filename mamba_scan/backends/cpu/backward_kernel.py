@@ -140,7 +140,7 @@ class _Steps:
                 z = strip.read("z", step.time)
                 opening = sigmoid(z)
                 self.dz_over_y[t] = dy * opening * fma(z, 1.0 - opening, 1.0)
-                self.y[t] = strip.read("d") * x if task.has("d") else task.zeros()
+                self.y[t] = strip.skip(x)
                 dy = dy * (z * opening)
             self.dt[t], self.drive[t], self.dy[t] = dt, dt * x, dy.zero_unless(step.live)
             self.ddrive[t] = self.ddt[t] = task.zeros()

@@ -5,7 +5,7 @@ while they walk through it, adding their part to `y`.
 """
 
 from mamba_scan.backends.cpu.emit import Variable, either, loop, when
-from mamba_scan.backends.cpu.functions import MODERATE, exp2, sigmoid
+from mamba_scan.backends.cpu.functions import MODERATE, exp2
 from mamba_scan.backends.cpu.simd import fma, larger_magnitude, sum_rows
 from mamba_scan.backends.cpu.task import Task
 
@@ -28,7 +28,7 @@ def forward_kernel(task: Task) -> None:
                 step = chunk.step(t)
                 x, (dt, _) = strip.read_step("x", step), strip.read_dt(step)
                 dts[t], drives[t] = dt, dt * x
-                ys[t] = strip.read("d") * x if task.has("d") else task.zeros()
+                ys[t] = strip.skip(x)
                 longest.value = larger_magnitude(longest.value, dt)
 
             for moderate in either((longest.value * steepest[strip.index]).all_below(MODERATE)):
@@ -43,11 +43,7 @@ def forward_kernel(task: Task) -> None:
                     states[strip.index, held] = h.value
 
             for t in loop(chunk.steps):
-                step, y = chunk.step(t), ys[t]
-                if task.has("z"):
-                    z = strip.read("z", step.time)
-                    y = y * (z * sigmoid(z))
-                strip.write_step("y", y, step)
+                strip.write_y(ys[t], chunk.step(t))
 
     if task.has("final_state"):
         for strip in task.strips():

@@ -18,11 +18,12 @@ from mamba_scan.backends.cpu.backward_kernel import backward_kernel
 from mamba_scan.backends.cpu.forward_kernel import forward_kernel
 from mamba_scan.backends.cpu.machine import Machine
 from mamba_scan.backends.cpu.plan import Plan
+from mamba_scan.backends.cpu.step_kernel import step_kernel
 
-KERNELS = {"forward": forward_kernel, "backward": backward_kernel}
+KERNELS = {"forward": forward_kernel, "backward": backward_kernel, "step": step_kernel}
 
 _lock = threading.Lock()
-_loaded: dict[str, llvm.ExecutionEngine] = {}
+_loaded: set[str] = set()
 
 
 def custom_call_target(plan: Plan, machine: Machine) -> str:
@@ -35,7 +36,8 @@ def custom_call_target(plan: Plan, machine: Machine) -> str:
     name = f"mamba_scan_{plan.direction}_{hashlib.sha256(identity.encode()).hexdigest()[:20]}"
     with _lock:
         if name not in _loaded:
-            _loaded[name] = _register(name, _machine_code(name, plan, machine), machine)
+            _register(name, _machine_code(name, plan, machine), machine)
+            _loaded.add(name)
     return name
 
 
@@ -68,15 +70,14 @@ def _machine_code(name: str, plan: Plan, machine: Machine) -> bytes:
     return code
 
 
-def _register(name: str, code: bytes, machine: Machine) -> llvm.ExecutionEngine:
-    engine = llvm.create_mcjit_compiler(
-        llvm.parse_assembly("", llvm.create_context()), machine.target()
-    )
-    engine.add_object_file(llvm.ObjectFileRef.from_data(code))
-    engine.finalize_object()
-    entry = ctypes.c_void_p(engine.get_function_address(handler.ENTRY))
+def _register(name: str, code: bytes, machine: Machine) -> None:
+    # JITLink keeps code and constants together, as the small code model needs; MCJIT may not.
+    linker = llvm.create_lljit_compiler(machine.target(), use_jit_link=True)
+    contents = llvm.JITLibraryBuilder().add_object_img(code).add_current_process()
+    library = contents.export_symbol(handler.ENTRY).link(linker, name)
+    entry = ctypes.c_void_p(library[handler.ENTRY])
+    # XLA's threads may still be in this code while Python exits, so it is never unloaded.
+    library.detach()
+    linker.detach()
     jax.devices("cpu")  # a handler that XLA refuses before this has started would stop it starting
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(entry), platform="cpu")
-    # XLA's threads may still be in this code while Python exits, so it is never unloaded.
-    engine.detach()
-    return engine

@@ -42,9 +42,9 @@ class Machine:
     def target(self) -> llvm.TargetMachine:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
-        relocation = "default" if self.is_arm else "static"
+        # A larger code model would spend a register on the address of each constant.
         return llvm.Target.from_triple(self.triple).create_target_machine(
-            self.name, self.features, reloc=relocation, codemodel="jitdefault", jit=True
+            self.name, self.features, reloc="pic", codemodel="small", jit=True
         )
 
     def optimise(self, module: ir.Module) -> llvm.ModuleRef:

@@ -20,6 +20,7 @@ class Sizes(NamedTuple, Generic[N]):
 @dataclass(frozen=True)
 class Plan:
     direction: str
+    """One of "forward", "backward" or "step"."""
     inputs: tuple[tuple[str, str], ...]
     """The name and type of each buffer, in order."""
     outputs: tuple[tuple[str, str], ...]

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from mamba_scan._operands import CHUNK
 from mamba_scan.backends._shared import LOG2_E
 from mamba_scan.backends.cpu.emit import Int, IntLike, Variable, countdown, loop, minimum, when
-from mamba_scan.backends.cpu.functions import softplus_and_sigmoid
+from mamba_scan.backends.cpu.functions import sigmoid, softplus_and_sigmoid
 from mamba_scan.backends.cpu.memory import CACHE_LINE, Arena, Buffer, Lanes, Scratch, Span
 from mamba_scan.backends.cpu.plan import Plan, Sizes
 from mamba_scan.backends.cpu.simd import Floats, larger_magnitude
@@ -156,6 +156,16 @@ class Strip:
         if self.task.plan.mode.softplus:
             dt, slope = softplus_and_sigmoid(dt)
         return dt.zero_unless(step.live), slope
+
+    def skip(self, x: Floats) -> Floats:
+        return self.read("d") * x if self.task.has("d") else self.task.zeros()
+
+    def write_y(self, ungated: Floats, step: Step) -> None:
+        y = ungated
+        if self.task.has("z"):
+            z = self.read("z", step.time)
+            y = y * (z * sigmoid(z))
+        self.write_step("y", y, step)
 
     def prefetch_next(self, chunk: Chunk, states: Span) -> None:
         """Fetches a share of the next strip's rows. Hardware prefetchers miss such long strides."""

@@ -93,7 +93,9 @@ def mamba_scan_forward(
             y_now *= z_now.to(gl.float32) * sigmoid(z_now.to(gl.float32))
         store_channels(y, masked(y_now, mask, live, plan), program, start, plan)
 
-    if final_state is not None:
+    if plan.in_place:
+        store_patch(initial_state, program.row, h, program, plan)
+    elif final_state is not None:
         if program.end == program.length:
             store_patch(final_state, program.row, h, program, plan)
 

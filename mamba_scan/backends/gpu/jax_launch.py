@@ -4,6 +4,7 @@ jax-triton 0.4.1 sends Gluon through plain Triton's passes, which undo its layou
 cost. Importing this module gives our kernels, and only ours, Gluon's own passes.
 """
 
+import warnings
 from typing import Any
 
 import jax_triton
@@ -17,6 +18,10 @@ from mamba_scan.backends.gpu.ptx import compiler_options
 
 def launch(call: Launch, capability: int) -> list[Array]:
     named = {*call.inputs, *call.outputs, "extent", "plan"}
+    operands = [name for name in call.kernel.arg_names if name in call.inputs]
+    in_place = {operands.index(name): i for i, name in enumerate(call.outputs) if name in operands}
+    if in_place:  # the successor of this argument, `jax.Ref`, cannot be used in a lowering rule
+        warnings.filterwarnings("ignore", "input_output_aliases is deprecated", module=__name__)
     return jax_triton.triton_call(
         **call.inputs,
         **{name: None for name in call.kernel.arg_names if name not in named},
@@ -25,6 +30,7 @@ def launch(call: Launch, capability: int) -> list[Array]:
         kernel=call.kernel,
         name=call.kernel.__name__,
         out_type=list(call.outputs.values()),
+        input_output_aliases=in_place,
         grid=call.programs,
         compute_capability=capability,
         backend_options=compiler_options(call.plan, capability),

@@ -37,7 +37,7 @@ class Launch:
     """The length of the sequence and of a segment."""
     inputs: dict[str, Array]
     outputs: dict[str, ShapeDtypeStruct]
-    """In the kernel's order."""
+    """In the kernel's order. One that has the name of an input is that input, overwritten."""
 
 
 Launcher = Callable[[Launch], list[Array]]
@@ -47,7 +47,12 @@ def forward(launcher: Launcher, v: Operands, mode: Mode, tiles: GpuTiles) -> Res
     grid = _Grid(launcher, Plan.of("forward", v, mode, tiles), v)
     types = result_types(v, mode)
     inputs = grid.operands | grid.summaries(source=v.x, projection=v.b)
-    outputs = grid.run(mamba_scan_forward, inputs, types | {"y": grid.by_state_block(v.x)})
+    types["y"] = grid.by_state_block(v.x)
+    if mode.step:
+        types["initial_state"] = types.pop("final_state")
+    outputs = grid.run(mamba_scan_forward, inputs, types)
+    if mode.step:
+        outputs["final_state"] = outputs.pop("initial_state")
     return Results(**outputs | {"y": outputs["y"].sum(1).astype(v.x.dtype)})
 
 

@@ -22,13 +22,16 @@ class Plan:
     """Weights that have one row for the whole batch."""
     softplus: bool
     reverse: bool
+    in_place: bool
+    """Whether the final state is written over the initial one."""
 
     @classmethod
     def of(cls, direction: str, v: Operands, mode: Mode, tiles: GpuTiles) -> "Plan":
         _, states, channels = v.a.shape
         shared = tuple(name for name, w in present(v).items() if name in WEIGHTS and len(w) == 1)
         groups = v.b.shape[-2], v.c.shape[-2]
-        return cls(direction, tiles, channels, states, *groups, shared, mode.softplus, mode.reverse)
+        switches = mode.softplus, mode.reverse, mode.step
+        return cls(direction, tiles, channels, states, *groups, shared, *switches)
 
     @property
     def bands(self) -> int:

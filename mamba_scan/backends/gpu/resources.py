@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import triton
@@ -58,6 +58,16 @@ class Resources:
     @property
     def spills(self) -> float:
         return self.opcodes.get("LDL", 0) + self.opcodes.get("STL", 0)
+
+
+def abstract_operands(shape: tuple[int, int, int, int], dtype: str, gated: bool = False) -> Any:
+    """The six arrays of a B, L, D, S call as types; if `gated`, with `z` and `delta_bias` too."""
+    batch, length, channels, states = shape
+    x = jax.ShapeDtypeStruct((batch, length, channels), dtype)
+    b = jax.ShapeDtypeStruct((batch, length, 1, states), dtype)
+    a, d = (jax.ShapeDtypeStruct((1, *rows, channels), "float32") for rows in ([states], []))
+    types: list[Any] = [x, a, b, b, x, d, *([x, d] if gated else [])]
+    return Operands(*types)
 
 
 def launches_of(direction: str, v: Operands, mode: Mode, tiles: GpuTiles) -> list[Launch]:

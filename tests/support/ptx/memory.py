@@ -21,7 +21,7 @@ def _elements(addresses, size, count, limit, what):
 
 class GlobalMemory:
     def __init__(self, inputs, outputs):
-        self.names = [*inputs, *outputs]
+        self.inputs, self.names = inputs, list(inputs | outputs)
         self.bytes = [value.reshape(-1).view(np.uint8) for value in (inputs | outputs).values()]
         self.writers = {
             name: np.full(value.nbytes // 2, _NOBODY, np.int32) for name, value in outputs.items()
@@ -32,7 +32,7 @@ class GlobalMemory:
 
     def read(self, addresses, dtype, count, threads):
         name, data, index = self._locate(addresses, dtype, count)
-        if name in self.writers:
+        if name not in self.inputs:
             raise Fault(f"read from the output {name}")
         return data[index]
 

@@ -1,0 +1,30 @@
+"""The forward kernel for a single step, as in decoding: one pass along each row of the state."""
+
+from mamba_scan.backends._shared import LOG2_E
+from mamba_scan.backends.cpu.emit import Int, loop
+from mamba_scan.backends.cpu.functions import exp2
+from mamba_scan.backends.cpu.simd import fma
+from mamba_scan.backends.cpu.task import Chunk, Task
+
+
+def step_kernel(task: Task) -> None:
+    chunk = Chunk(task, Int(0))
+    step = chunk.step(Int(0))
+    b, c = chunk.load_projection("b"), chunk.load_projection("c")
+    exponents, drives, ys = task.per_strip(), task.per_strip(), task.per_strip()
+
+    for strip in task.strips():
+        x, (dt, _) = strip.read_step("x", step), strip.read_dt(step)
+        exponents[strip.index], drives[strip.index] = dt * LOG2_E, dt * x
+        ys[strip.index] = strip.skip(x)
+
+    for s in loop(task.plan.states):
+        b_now, c_now = b[0, s], c[0, s]
+        for strip in task.strips():
+            decay = exp2(exponents[strip.index] * strip.read("a", s))
+            h = fma(decay, strip.read("initial_state", s), b_now * drives[strip.index])
+            strip.write("final_state", h, s)
+            ys[strip.index] = fma(h, c_now, ys[strip.index])
+
+    for strip in task.strips():
+        strip.write_y(ys[strip.index], step)
