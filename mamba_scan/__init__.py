@@ -2,7 +2,7 @@
 
 from mamba_scan._api import compute_mamba_scan, explain, mamba_step
 from mamba_scan.backends import Explanation
-from mamba_scan.tiles import CpuTiles, GpuTiles, TileConfig
+from mamba_scan.tiles import CpuTiles, GpuTiles, TileConfig, TpuTiles
 
 __version__ = "0.1.0"
 __all__ = [
@@ -10,6 +10,7 @@ __all__ = [
     "Explanation",
     "GpuTiles",
     "TileConfig",
+    "TpuTiles",
     "compute_mamba_scan",
     "explain",
     "mamba_step",

@@ -70,11 +70,11 @@ def compute_mamba_scan(
         reverse: whether to scan from the last step to the first.
         sequence_axis: inside `jax.shard_map`, the mesh axis over which L is split. The initial
             and final states are those of the whole sequence.
-        implementation: `"triton"`, `"numba"`, `"xla"` or `"reference"`. By default, the fastest
-            that serves the platform which the call is lowered for.
+        implementation: `"triton"`, `"pallas"`, `"numba"`, `"xla"` or `"reference"`. By default,
+            the one that serves the platform which the call is lowered for.
         config: tiles to use instead of the table's. They name their back end.
-        seq_tile_size: steps in a TPU tile. Other platforms ignore it.
-        dim_tile_size: channels in a TPU tile. Other platforms ignore it.
+        seq_tile_size: steps in a `"pallas"` tile, rounded up to 32. Other back ends ignore it.
+        dim_tile_size: channels in a `"pallas"` tile, rounded up to 128. Likewise.
 
     Returns:
         `y`, with the shape and type of `x`; or `(y, final_state)`, the state in the arithmetic's
@@ -139,7 +139,9 @@ def explain(
     given = bound.arguments
     request = _request(*(given[name] for name in _CHOICES))
     v, _ = jax.eval_shape(canonical, {name: given[name] for name in _ARRAYS})
-    return backends.choose(request, Problem.of(v), _platform(device, x))
+    if device is None and isinstance(x, Array) and not isinstance(x, jax.core.Tracer):
+        device = next(iter(x.devices()))
+    return backends.choose(request, Problem.of(v), backends.lowering_platform(device))
 
 
 _ARRAYS = (
@@ -192,7 +194,7 @@ def _request(
         if size is not None and size < 1:
             raise ValueError(f"{name} is {size}; expected a positive size.")
     if config is None:
-        return Request(implementation)
+        return Request(implementation, None, seq_tile_size, dim_tile_size)
     if not isinstance(config, TileConfig):
         raise TypeError(f"config is a {type(config).__name__}; expected a mamba_scan.TileConfig.")
     if implementation not in (None, config.implementation):
@@ -200,16 +202,4 @@ def _request(
             f"config has tiles for {config.implementation!r}, but implementation is "
             f"{implementation!r}."
         )
-    return Request(config.implementation, config)
-
-
-def _platform(device: jax.Device | str | None, x: Any) -> str:
-    """The name that lowering gives a device's platform, where "gpu" is "cuda" or "rocm"."""
-    if device is None and isinstance(x, Array) and not isinstance(x, jax.core.Tracer):
-        device = next(iter(x.devices()))
-    device = device or jax.config.jax_default_device or jax.default_backend()
-    platform = device if isinstance(device, str) else device.platform
-    if platform != "gpu":
-        return platform
-    version = jax.devices("gpu")[0].client.platform_version
-    return "rocm" if "rocm" in version else "cuda"
+    return Request(config.implementation, config, seq_tile_size, dim_tile_size)

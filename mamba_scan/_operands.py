@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 
 CHUNK = 32
-"""Steps between two saved states, on every back end."""
+"""Steps between two saved states, on every back end. Counted from time zero, even in reverse."""
 
 AXES = {
     # l length, d channel, s state, g and h groups, k checkpoint
@@ -64,7 +64,7 @@ class Results(NamedTuple):
     y: Array
     final_state: Array | None = None
     checkpoints: Array | None = None
-    """The state that enters each chunk but the first, in the order scanned."""
+    """The state that crosses each edge between two chunks, in the order of time."""
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ import jax
 import pytest
 
 from tests.support import machines
+from tests.support.emulation import emulated_gpu, emulated_tpu
 
 jax.config.update("jax_num_cpu_devices", 4)
 pytest.register_assert_rewrite("tests.support.cases")
@@ -20,9 +21,10 @@ def _serving(name):
     """Makes an implementation usable: on its real device if there is one, else emulated."""
     if name == "triton" and not machines.has_gpu():
         pytest.importorskip("triton")
-        from tests.support.emulation import emulated_gpu
-
         with emulated_gpu():
+            yield name
+    elif name == "pallas" and jax.default_backend() != "tpu":
+        with jax.default_device(jax.devices("cpu")[0]), emulated_tpu():
             yield name
     else:
         with jax.default_device(jax.devices("cpu")[0] if name == "numba" else None):
@@ -32,7 +34,7 @@ def _serving(name):
 _TRITON = pytest.param("triton", marks=pytest.mark.gpu)
 
 
-@pytest.fixture(scope="module", params=["reference", "xla", "numba", _TRITON])
+@pytest.fixture(scope="module", params=["reference", "xla", "numba", _TRITON, "pallas"])
 def implementation(request):
     with _serving(request.param) as name:
         yield name

@@ -6,6 +6,7 @@ import pytest
 
 from mamba_scan import compute_mamba_scan
 from tests.support import cases, machines, programs
+from tests.support.emulation import offline_gpu
 from tests.support.transforms import (
     ARGUMENTS,
     assert_close,
@@ -65,8 +66,6 @@ def test_first_order_runs_the_kernels(name):
 @machines.needs_cuda_lowering
 @pytest.mark.parametrize("name", FIRST_ORDER)
 def test_first_order_lowers_to_the_gpu_kernels(name):
-    from tests.support.emulation import offline_gpu
-
     transform, kernels = FIRST_ORDER[name]
     with offline_gpu(90):
         launched = programs.gpu_kernels(

@@ -11,6 +11,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec as P
 
 from mamba_scan import compute_mamba_scan, mamba_step
 from tests.support import cases, machines, programs
+from tests.support.emulation import offline_gpu
 from tests.support.transforms import (
     ARGUMENTS,
     assert_close,
@@ -166,8 +167,6 @@ def test_a_step(kind):
 @machines.needs_cuda_lowering
 @pytest.mark.parametrize("mode", ["explicit", "manual"])
 def test_shards_lower_to_the_gpu_kernels(mode):
-    from tests.support.emulation import offline_gpu
-
     with offline_gpu(90), sharded(**MODES[mode]) as (f, arguments):
         lowered = programs.lower_for_cuda(grad(f), *arguments)
     assert set(programs.gpu_kernels(lowered)) - {"summary"} == {"forward", "backward"}
@@ -219,8 +218,6 @@ def test_a_split_sequence_keeps_zero_states_zero_and_nans_in_their_document():
 @pytest.mark.gpu
 @machines.needs_cuda_lowering
 def test_a_split_sequence_lowers_to_the_gpu_kernels():
-    from tests.support.emulation import offline_gpu
-
     run, arguments = split_in_time(cases.draw((2, 12, 8, 3), ()))
     with offline_gpu(90):
         launched = programs.gpu_kernels(programs.lower_for_cuda(run, *arguments))

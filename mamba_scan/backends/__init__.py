@@ -15,7 +15,7 @@ import math
 import warnings
 from dataclasses import dataclass, field
 from types import ModuleType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,11 +24,12 @@ from jax import Array
 from mamba_scan._operands import Mode, Operands, Problem, Results
 from mamba_scan.backends import xla
 from mamba_scan.backends._unavailable import Unavailable
-from mamba_scan.tiles import Device, TileConfig, look_up
+from mamba_scan.tiles import DIRECTIONS, Device, TileConfig, look_up, misfit, resized_for_tpu
 
-_KERNEL_MODULES = {"triton": "gpu", "numba": "cpu"}
+_KERNEL_MODULES = {"triton": "gpu", "pallas": "tpu", "numba": "cpu"}
 _DEFAULTS = {"cuda": "triton", "cpu": "numba"}
 IMPLEMENTATIONS = (*_KERNEL_MODULES, "xla", "reference")
+_LARGEST = 1 << 30  # offsets are 64-bit, but steps and programs are counted in 32
 
 _warned: set[str] = set()
 
@@ -38,6 +39,8 @@ class Request(NamedTuple):
 
     implementation: str | None = None
     config: TileConfig | None = None
+    tpu_steps: int | None = None
+    tpu_channels: int | None = None
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,15 @@ def kernel_module(implementation: str) -> ModuleType:
     return importlib.import_module(f"{__name__}.{_KERNEL_MODULES[implementation]}")
 
 
+def lowering_platform(device: Any = None) -> str:
+    """The name that lowering gives a device's platform, where "gpu" is "cuda" or "rocm"."""
+    device = device or jax.config.jax_default_device or jax.default_backend()
+    platform = device if isinstance(device, str) else device.platform
+    if platform != "gpu":
+        return platform
+    return "rocm" if "rocm" in jax.devices("gpu")[0].client.platform_version else "cuda"
+
+
 def choose(request: Request, problem: Problem, platform: str, export: bool = False) -> Explanation:
     name, reason = request.implementation, "asked for by name"
     if name is None:
@@ -84,6 +96,14 @@ def choose(request: Request, problem: Problem, platform: str, export: bool = Fal
             raise ValueError(f"implementation={message}") from None
         return Explanation("xla", message, curable=refusal.curable)
     config, source = (request.config, "argument") if request.config else look_up(device, problem)
+    if name == "pallas" and (request.tpu_steps or request.tpu_channels):
+        config, source = (
+            resized_for_tpu(config, request.tpu_steps, request.tpu_channels),
+            "argument",
+        )
+    for direction in DIRECTIONS:
+        if fault := misfit(getattr(config, direction), device, direction, problem.states):
+            raise ValueError(f"implementation={name!r} cannot serve this call: {fault}")
     return Explanation(name, reason, config, source, device)
 
 
@@ -120,6 +140,8 @@ def _probe(name: str, problem: Problem, platform: str) -> Device:
     sizes = problem.batch, problem.length, problem.channels, problem.states
     if any(map(jax.export.is_symbolic_dim, sizes)):
         raise Unavailable("it needs sizes that are known, not symbolic.")
+    if max(problem.length, problem.batch * problem.channels) > _LARGEST:
+        raise Unavailable(f"L and B * D must each be at most {_LARGEST:,}.")
     return module.probe()
 
 

@@ -26,7 +26,7 @@ from mamba_scan.backends.reference import Steps, step, time_major
 
 
 def forward(v: Operands, mode: Mode) -> Results:
-    chunks = _Chunks(v, mode)
+    chunks = _Chunks(v)
 
     @partial(jax.checkpoint, prevent_cse=False)
     def advance(state: Array, steps: Steps) -> tuple[Array, tuple[Array, Array | None]]:
@@ -36,13 +36,13 @@ def forward(v: Operands, mode: Mode) -> Results:
     state, (y, entering) = jax.lax.scan(advance, _first(v), chunks.inputs(), reverse=mode.reverse)
     checkpoints = None
     if entering is not None:
-        checkpoints = jnp.moveaxis(chunks.in_scan_order(entering)[1:], 0, -3)
+        checkpoints = jnp.moveaxis(entering[:-1] if mode.reverse else entering[1:], 0, -3)
     return Results(chunks.join(y), state if mode.final_state else None, checkpoints)
 
 
 def backward(v: Operands, upstream: Results, mode: Mode) -> Operands:
     assert upstream.checkpoints is not None
-    chunks, types = _Chunks(v, mode), gradient_types(v)
+    chunks, types = _Chunks(v), gradient_types(v)
     weights = {
         name: jnp.broadcast_to(value, types[name].shape)
         for name, value in present(v).items()
@@ -62,13 +62,13 @@ def backward(v: Operands, upstream: Results, mode: Mode) -> Operands:
         dweights, dstate, dvalues = jax.vjp(replay, weights, state, values)[1]((dstate, dy))
         return (dstate, jax.tree.map(jnp.add, sums, dweights)), dvalues
 
-    entering = jnp.concatenate([_first(v)[None], jnp.moveaxis(upstream.checkpoints, -3, 0)])
+    entering = [_first(v)[None], jnp.moveaxis(upstream.checkpoints, -3, 0)]
     dfinal = zero_state(v) if upstream.final_state is None else upstream.final_state
     (dinitial, dweights), dvalues = jax.lax.scan(
         retreat,
         (dfinal, jax.tree.map(jnp.zeros_like, weights)),
         (
-            chunks.in_scan_order(entering),
+            jnp.concatenate(entering[::-1] if mode.reverse else entering),
             chunks.inputs(),
             chunks.split(jnp.moveaxis(upstream.y, -2, 0)),
         ),
@@ -89,11 +89,10 @@ def _scan_chunk(v: Operands, mode: Mode, state: Array, steps: Steps) -> tuple[Ar
 
 
 class _Chunks:
-    """Cuts time into equal chunks, filling the one scanned last with masked steps."""
+    """Cuts time into equal chunks, filling the last one with masked steps."""
 
-    def __init__(self, v: Operands, mode: Mode) -> None:
-        self.operands, self.reverse = v, mode.reverse
-        self.length = v.x.shape[-2]
+    def __init__(self, v: Operands) -> None:
+        self.operands, self.length = v, v.x.shape[-2]
         self.count = checkpoint_count(self.length) + 1
         self.size = self.length if self.count == 1 else CHUNK
         self.filler = self.count * self.size - self.length
@@ -106,16 +105,11 @@ class _Chunks:
 
     def split(self, steps: Array) -> Array:
         """[L, ...] to [chunks, steps, ...]."""
-        edges = (self.filler, 0) if self.reverse else (0, self.filler)
-        padded = jnp.pad(steps, [edges] + [(0, 0)] * (steps.ndim - 1))
+        padded = jnp.pad(steps, [(0, self.filler)] + [(0, 0)] * (steps.ndim - 1))
         return padded.reshape(self.count, self.size, *steps.shape[1:])
 
     def join(self, chunks: Array) -> Array:
         """[chunks, steps, *batch, ...] to [*batch, L, ...]."""
         padded = chunks.reshape(self.count * self.size, *chunks.shape[2:])
-        first = self.filler if self.reverse else 0
-        steps = jax.lax.slice_in_dim(padded, first, first + self.length)
+        steps = jax.lax.slice_in_dim(padded, 0, self.length)
         return jnp.moveaxis(steps, 0, self.operands.x.ndim - 2)
-
-    def in_scan_order(self, per_chunk: Array) -> Array:
-        return jnp.flip(per_chunk, 0) if self.reverse else per_chunk

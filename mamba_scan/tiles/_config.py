@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from mamba_scan._operands import CHUNK
 
 DIRECTIONS = ("forward", "backward")
-WARP = 32
+WARP, TPU_LANES = 32, 128
 
 
 @dataclass(frozen=True)
@@ -18,12 +18,12 @@ class Device:
     family: str
     """The instruction set, such as "sm_90" or "avx2". Modelled tiles hold for a family."""
     cores: int
-    """CPUs, or a GPU's multiprocessors."""
+    """CPUs, a GPU's multiprocessors, or a TPU's cores."""
 
 
 @dataclass(frozen=True)
 class GpuTiles:
-    """Tiles of the `"triton"` kernels. All but `min_warps` are powers of two."""
+    """Tiles of the `"triton"` kernels. All but `warps_per_sm` are powers of two."""
 
     states: int
     """States that one program owns."""
@@ -35,8 +35,8 @@ class GpuTiles:
     """Channels in one thread's registers."""
     steps: int
     """Steps unrolled between two exchanges with memory."""
-    min_warps: int = 0
-    """The sequence is split across programs until a launch has about this many warps."""
+    warps_per_sm: int = 8
+    """The sequence is split across programs until each multiprocessor has about this many warps."""
 
     def __post_init__(self) -> None:
         _check_power_of_two(self, "states", 1, 256)
@@ -44,7 +44,7 @@ class GpuTiles:
         _check_power_of_two(self, "thread_states", 1, min(self.states, 16))
         _check_power_of_two(self, "thread_channels", 1, min(self.channels, 8))
         _check_power_of_two(self, "steps", 2, CHUNK)
-        _check_range(self, "min_warps", 0, 1 << 16)
+        _check_range(self, "warps_per_sm", 0, 64)
         if not WARP <= self.threads <= 16 * WARP:
             raise ValueError(f"{self} has {self.threads} threads a program; expected 32 to 512.")
         if self.steps < self.fewest_steps:
@@ -90,8 +90,24 @@ class CpuTiles:
         _check_power_of_two(self, "task_channels", self.channels, 1024)
 
 
-Tiles = GpuTiles | CpuTiles
-TILE_TYPES: dict[str, type[Tiles]] = {"triton": GpuTiles, "numba": CpuTiles}
+@dataclass(frozen=True)
+class TpuTiles:
+    """Tiles of the `"pallas"` kernels: the block of `x` that is in VMEM at a time."""
+
+    steps: int
+    """A multiple of 32."""
+    channels: int
+    """A multiple of 128."""
+
+    def __post_init__(self) -> None:
+        for name, unit in (("steps", CHUNK), ("channels", TPU_LANES)):
+            _check_range(self, name, unit, 1 << 16)
+            if getattr(self, name) % unit:
+                raise ValueError(f"{name} is {getattr(self, name)}; expected a multiple of {unit}.")
+
+
+Tiles = GpuTiles | CpuTiles | TpuTiles
+TILE_TYPES: dict[str, type[Tiles]] = {"triton": GpuTiles, "numba": CpuTiles, "pallas": TpuTiles}
 
 
 @dataclass(frozen=True)
@@ -106,7 +122,7 @@ class TileConfig:
         if self.implementation not in TILE_TYPES:
             raise ValueError(
                 f"implementation is {self.implementation!r}; those with tiles are "
-                f"{' and '.join(map(repr, TILE_TYPES))}."
+                f"{', '.join(map(repr, TILE_TYPES))}."
             )
         expected = TILE_TYPES[self.implementation]
         for direction in DIRECTIONS:

@@ -1,4 +1,4 @@
-"""Finds the tiles for a call: measured ones first, then modelled ones, then the rule."""
+"""Finds the tiles for a call: tuned ones first, then measured, then modelled, then the rule."""
 
 import functools
 
@@ -6,13 +6,15 @@ from mamba_scan._operands import Problem
 from mamba_scan.tiles._config import DIRECTIONS, Device, TileConfig, Tiles
 from mamba_scan.tiles._rule import by_rule, fit
 from mamba_scan.tiles._table import SHIPPED, Key, Table, file_name
+from mamba_scan.tiles._tuned import tuned_table
 
 _SOURCES = ("tuned", "measured", "modelled")
 
 
-def look_up(device: Device, problem: Problem) -> tuple[TileConfig, str]:
-    """The tiles, and the first source that had any of them."""
-    tables = [table for name in (device.kind, device.family) if (table := _shipped(name))]
+def look_up(device: Device, problem: Problem, own: Table | None = None) -> tuple[TileConfig, str]:
+    """The tiles, and the first source that had any of them. `own` replaces the user's table."""
+    candidates = own or tuned_table(device), _shipped(device.kind), _shipped(device.family)
+    tables = [table for table in candidates if table]
 
     def find(direction: str) -> tuple[Tiles, str]:
         for table in tables:

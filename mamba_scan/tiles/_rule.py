@@ -6,13 +6,21 @@ mean more threads, programs or passes, so the cost of an update stays flat.
 
 from dataclasses import replace
 
-from mamba_scan._operands import Problem
-from mamba_scan.tiles._config import WARP, CpuTiles, Device, GpuTiles, Tiles
+from mamba_scan._operands import CHUNK, Problem
+from mamba_scan.tiles._config import (
+    TPU_LANES,
+    WARP,
+    CpuTiles,
+    Device,
+    GpuTiles,
+    TileConfig,
+    Tiles,
+    TpuTiles,
+)
+from mamba_scan.tiles._limits import SCHEDULERS, misfit
 
 CPU_LANES = {"avx512": 16, "avx2": 8, "neon": 4, "sse": 4}
 """Float32 values in one vector register."""
-
-_SCHEDULERS = 4  # in each multiprocessor
 
 
 def power_of_two_from(n: int) -> int:
@@ -22,6 +30,12 @@ def power_of_two_from(n: int) -> int:
 def by_rule(device: Device, direction: str, states: int) -> Tiles:
     if device.implementation == "numba":
         return CpuTiles(states=2, channels=2 * CPU_LANES[device.family], task_channels=128)
+    if device.implementation == "pallas":
+        # The state stays in about 16 vector registers, and the rest in VMEM.
+        channels = min(max(16 * 1024 // power_of_two_from(states), TPU_LANES), 1024)
+        roomy = (TpuTiles(steps, channels) for steps in (512, 256, 128, 64))
+        fitting = (tiles for tiles in roomy if not misfit(tiles, device, direction, states))
+        return next(fitting, TpuTiles(CHUNK, channels))
     forward = direction == "forward"
     states = min(power_of_two_from(states), 128 if forward else 32)
     thread_states = min(states, 4)
@@ -33,13 +47,16 @@ def by_rule(device: Device, direction: str, states: int) -> Tiles:
         thread_states=thread_states,
         thread_channels=2,
         steps=16 if forward else 8,
-        min_warps=2 * _SCHEDULERS * device.cores,
+        min_warps=2 * SCHEDULERS * device.cores,
     )
 
 
 def fit(tiles: Tiles, device: Device, direction: str, problem: Problem) -> Tiles:
     """Narrows tiles that are larger than the call, or that would leave cores idle."""
     width = power_of_two_from(problem.band_width)
+    if isinstance(tiles, TpuTiles):
+        steps = max(power_of_two_from(problem.length), CHUNK)
+        return TpuTiles(min(tiles.steps, steps), min(tiles.channels, max(width, TPU_LANES)))
     if isinstance(tiles, GpuTiles):
         channels = min(tiles.channels, max(width, tiles.channels // tiles.warps))
         tiles = replace(tiles, channels=channels)
@@ -55,3 +72,16 @@ def fit(tiles: Tiles, device: Device, direction: str, problem: Problem) -> Tiles
     ):
         task_channels //= 2
     return replace(tiles, channels=channels, task_channels=task_channels)
+
+
+def resized_for_tpu(config: TileConfig, steps: int | None, channels: int | None) -> TileConfig:
+    """With these sizes, where given, rounded up to what a TPU can hold."""
+
+    def resized(tiles: Tiles) -> TpuTiles:
+        assert isinstance(tiles, TpuTiles)
+        return TpuTiles(
+            -(-int(steps or tiles.steps) // CHUNK) * CHUNK,
+            -(-int(channels or tiles.channels) // TPU_LANES) * TPU_LANES,
+        )
+
+    return TileConfig(config.implementation, resized(config.forward), resized(config.backward))

@@ -5,8 +5,11 @@ import math
 import re
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+import msgspec
+
+from mamba_scan._files import BadInput, convert, read_json
 from mamba_scan._operands import Problem
 from mamba_scan.tiles._config import TILE_TYPES, Tiles
 from mamba_scan.tiles._rule import power_of_two_from
@@ -41,24 +44,31 @@ class Table:
     source: str
     """Where the entries come from: "tuned", "measured" or "modelled"."""
     entries: dict[Key, Tiles]
+    kernel_version: int = KERNEL_VERSION
 
     def find(self, key: Key) -> Tiles | None:
         return self.entries.get(key) or self.entries.get(key._replace(fill=None))
 
     @classmethod
     def read(cls, path: Path) -> "Table":
-        data = json.loads(path.read_bytes())
-        tile_type = TILE_TYPES[data["implementation"]]
-        entries = {
-            Key(*(entry[field] for field in Key._fields)): tile_type(**entry["tiles"])
-            for entry in data["entries"]
-        }
-        return cls(data["implementation"], data["device_kind"], data["source"], entries)
+        """Raises `BadInput`, naming the place, unless the whole file is sound."""
+        data = read_json(path)
+        if (version := convert(data, dict, path).get("schema_version")) != SCHEMA_VERSION:
+            raise BadInput(f"{path} has schema version {version!r}; expected {SCHEMA_VERSION}.")
+        stored, entries = convert(data, _StoredTable, path), {}
+        for i, entry in enumerate(stored.entries):
+            try:
+                tiles = TILE_TYPES[stored.implementation](**entry.tiles)
+            except (TypeError, ValueError) as error:
+                raise BadInput(f"{path}: {error} - at `$.entries[{i}].tiles`") from None
+            entries[Key(entry.direction, entry.dtype, entry.states, entry.fill)] = tiles
+        head = stored.implementation, stored.device_kind, stored.source
+        return cls(*head, entries, stored.kernel_version)
 
     def to_json(self) -> str:
         head = {
             "schema_version": SCHEMA_VERSION,
-            "kernel_version": KERNEL_VERSION,
+            "kernel_version": self.kernel_version,
             "implementation": self.implementation,
             "device_kind": self.device_kind,
             "source": self.source,
@@ -67,6 +77,22 @@ class Table:
         lines = [json.dumps(key._asdict() | {"tiles": asdict(self.entries[key])}) for key in keys]
         # An entry to a line, so that a table reads and diffs as one.
         return json.dumps(head)[:-1] + ', "entries": [\n  ' + ",\n  ".join(lines) + "\n]}\n"
+
+
+class _StoredEntry(msgspec.Struct):
+    direction: Literal["forward", "backward"]
+    dtype: Literal["float32", "bfloat16", "float16"]
+    states: int
+    fill: int | None
+    tiles: dict[str, int]
+
+
+class _StoredTable(msgspec.Struct):
+    kernel_version: int
+    implementation: Literal["triton", "numba", "pallas"]
+    device_kind: str
+    source: Literal["tuned", "measured", "modelled"]
+    entries: list[_StoredEntry]
 
 
 def file_name(device_kind: str) -> str:

@@ -7,38 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 
 from mamba_scan import compute_mamba_scan
+from mamba_scan.bench._cases import random_arrays
 from tests.support import oracle
 
 EVERYTHING = ("d", "z", "delta_bias", "initial_state", "segment_ids", "mask")
 PER_STEP = ("x", "b", "c", "delta", "z", "segment_ids", "mask")
 
-
-def draw(shape, extras=("d",), *, dtype="float32", groups=(None, None), softplus=False, seed=0):
-    """The contract's distribution. With `softplus`, delta is what softplus maps to that."""
-    batch, length, channels, states = shape
-    rng = np.random.default_rng(seed)
-
-    def normal(*shape, dtype="float32"):
-        return rng.standard_normal([n for n in shape if n is not None]).astype(jnp.dtype(dtype))
-
-    dt = np.exp(rng.uniform(np.log(1e-3), np.log(1e-1), (batch, length, channels)))
-    rates = -np.arange(1, states + 1)[:, None] * rng.uniform(0.5, 1.5, (states, channels))
-    arrays = {
-        "x": normal(batch, length, channels, dtype=dtype),
-        "a": rates.astype("float32"),
-        "b": normal(batch, length, groups[0], states, dtype=dtype),
-        "c": normal(batch, length, groups[1], states, dtype=dtype),
-        "delta": (np.log(np.expm1(dt)) if softplus else dt).astype(jnp.dtype(dtype)),
-    }
-    optional = {
-        "d": normal(channels),
-        "z": normal(batch, length, channels, dtype=dtype),
-        "delta_bias": rng.uniform(0, 0.5 if softplus else 0.01, channels).astype("float32"),
-        "initial_state": normal(batch, states, channels),
-        "segment_ids": (rng.random((batch, length)) < 0.04).cumsum(1).astype("int32") % 3,
-        "mask": rng.random((batch, length)) < 0.8,
-    }
-    return arrays | {name: optional[name] for name in extras}
+draw = random_arrays
 
 
 def cotangents(arrays):

@@ -1,19 +1,17 @@
-"""Runs and lowers the GPU kernels on a machine with no GPU."""
+"""Runs and lowers the GPU and TPU kernels on a machine with neither."""
 
 import contextlib
 from unittest import mock
 
 import jax
 import numpy as np
-import triton.backends.nvidia.driver
 
-from mamba_scan.backends import gpu
-from mamba_scan.backends.gpu.ptx import compile_launch
+from mamba_scan.backends import gpu, tpu
 from mamba_scan.tiles import Device
-from tests.support import ptx
-
-# Without this constant, which Triton 3.6 lacks, jax-triton stubs out its NVIDIA back end.
-vars(triton.backends.nvidia.driver).setdefault("TMA_TF32", 11)
+from tests.support import (
+    machines,  # noqa: F401 (it mends Triton 3.6)
+    ptx,
+)
 
 _MULTIPROCESSORS = {80: 108, 86: 82, 89: 128, 90: 132, 100: 148, 120: 170}
 
@@ -24,11 +22,11 @@ def imaginary_gpu(capability):
 
 
 @contextlib.contextmanager
-def _patched_gpu(**replacements):
+def _patched(module, **replacements):
     # JAX's caches would otherwise keep programs that were lowered for the other world.
     jax.clear_caches()
     try:
-        with mock.patch.multiple(gpu, **replacements):
+        with mock.patch.multiple(module, **replacements):
             yield
     finally:
         jax.clear_caches()
@@ -36,11 +34,12 @@ def _patched_gpu(**replacements):
 
 def offline_gpu(capability):
     """Lowering for "cuda" needs no device, and targets this architecture."""
-    return _patched_gpu(find_device=lambda: imaginary_gpu(capability))
+    return _patched(gpu, find_device=lambda: imaginary_gpu(capability))
 
 
 def emulated_gpu(edit=lambda source: source):
     """`implementation="triton"` runs its PTX on the CPU, after `edit` has seen it."""
+    from mamba_scan.backends.gpu.ptx import compile_launch
 
     def launch(call, device):
         compiled = compile_launch(call, gpu.capability(device))
@@ -57,4 +56,13 @@ def emulated_gpu(edit=lambda source: source):
 
         return jax.pure_callback(on_host, list(types.values()), call.inputs)
 
-    return _patched_gpu(PLATFORM="cpu", probe=lambda: imaginary_gpu(90), launch=launch)
+    return _patched(gpu, PLATFORM="cpu", probe=lambda: imaginary_gpu(90), launch=launch)
+
+
+def imaginary_tpu(kind="TPU v4"):
+    return Device("pallas", kind, "tpu", 1)
+
+
+def emulated_tpu():
+    """`implementation="pallas"` runs in the Pallas interpreter."""
+    return _patched(tpu, PLATFORM="cpu", probe=imaginary_tpu, INTERPRET=True)

@@ -78,7 +78,7 @@ def _load_entering(states: Scratch, chunk: Chunk, strip: Strip) -> None:
     for saved in either(chunk.index > 0):
         for s in loop(task.plan.states):
             if saved:
-                states[s] = strip.read("checkpoints", chunk.index - 1, s)
+                states[s] = strip.read("checkpoints", chunk.checkpoint, s)
             else:
                 given = task.has("initial_state")
                 states[s] = strip.read("initial_state", s) if given else task.zeros()

@@ -21,7 +21,7 @@ def forward_kernel(task: Task) -> None:
             if task.has("checkpoints"):
                 with when(chunk.index > 0):
                     for s in loop(task.plan.states):
-                        strip.write("checkpoints", states[strip.index, s], chunk.index - 1, s)
+                        strip.write("checkpoints", states[strip.index, s], chunk.checkpoint, s)
 
             longest = Variable(task.zeros())
             for t in loop(chunk.steps):

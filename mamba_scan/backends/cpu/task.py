@@ -92,11 +92,17 @@ class Chunk:
 
     def __init__(self, task: Task, index: Int) -> None:
         self.task, self.index = task, index
-        self.steps = minimum(task.sizes.length - index * CHUNK, CHUNK)
+        length, self.reverse = task.sizes.length, task.plan.mode.reverse
+        self.place = (length - 1) // CHUNK - index if self.reverse else index
+        self.steps = minimum(length - self.place * CHUNK, CHUNK)
+
+    @property
+    def checkpoint(self) -> Int:
+        """Where the state that enters this chunk is kept, unless it is the first."""
+        return self.place if self.reverse else self.place - 1
 
     def time(self, t: IntLike) -> Int:
-        position = self.index * CHUNK + t
-        return self.task.sizes.length - 1 - position if self.task.plan.mode.reverse else position
+        return self.place * CHUNK + (self.steps - 1 - t if self.reverse else t)
 
     def step(self, t: Int) -> Step:
         task, time = self.task, self.time(t)

@@ -234,7 +234,7 @@ def _checkpoint(
     checkpoints: Tensor, initial_state: Tensor, program: Program, chunk: Tensor, plan: gl.constexpr
 ) -> Tensor:
     if chunk > 0:
-        state = load_patch(checkpoints, checkpoint_index(program, chunk), program, plan)
+        state = load_patch(checkpoints, checkpoint_index(program, chunk, plan), program, plan)
     else:
         state = load_patch(initial_state, program.row, program, plan)
     return state

@@ -68,7 +68,7 @@ def mamba_scan_forward(
     for start in range(program.begin, program.end, steps):
         if checkpoints is not None:
             if (start % CHUNK == 0) & (start > 0):
-                store_patch(checkpoints, checkpoint_index(program, start), h, program, plan)
+                store_patch(checkpoints, checkpoint_index(program, start, plan), h, program, plan)
 
         x_now, b_now, c_now, delta_now, z_now, live, restarting = ahead
         x_now = masked(x_now, mask, live, plan)
@@ -96,7 +96,7 @@ def mamba_scan_forward(
     if plan.in_place:
         store_patch(initial_state, program.row, h, program, plan)
     elif final_state is not None:
-        if program.end == program.length:
+        if program.segment == program.segments - 1:
             store_patch(final_state, program.row, h, program, plan)
 
 

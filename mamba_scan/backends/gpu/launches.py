@@ -141,7 +141,7 @@ def _float32(*shape: int) -> ShapeDtypeStruct:
 
 def _pack_bits(flags: Array, reverse: bool) -> Array:
     """[B, L] booleans as one word a chunk, in the order of the scan."""
-    ordered = jnp.flip(flags, 1) if reverse else flags
-    chunks = jnp.pad(ordered, ((0, 0), (0, -flags.shape[1] % CHUNK))).reshape(len(flags), -1, CHUNK)
+    padded = jnp.pad(flags, ((0, 0), (0, -flags.shape[1] % CHUNK)))
+    chunks = (jnp.flip(padded, 1) if reverse else padded).reshape(len(flags), -1, CHUNK)
     bits = jax.lax.broadcasted_iota(jnp.int32, chunks.shape, 2)
     return (chunks.astype(jnp.int32) << bits).sum(-1, dtype=jnp.int32)

@@ -28,6 +28,8 @@ class Program(NamedTuple):
     begin: Tensor
     end: Tensor
     length: Tensor
+    lead: Tensor
+    """Positions before the first step. A reverse scan starts within a chunk."""
 
 
 @gluon.jit
@@ -42,8 +44,9 @@ def locate(extent: gl.tuple, plan: gl.constexpr) -> Program:
     part = (index // plan.state_blocks).to(gl.int32)
     row, segment = (part // segments).to(gl.int64), part % segments
     begin = segment * segment_length
-    end = gl.minimum(begin + segment_length, length)
-    return Program(row, segment, segments, state_block, channel_block, begin, end, length)
+    lead = -length & (CHUNK - 1) if plan.reverse else 0
+    end = gl.minimum(begin + segment_length, lead + length)
+    return Program(row, segment, segments, state_block, channel_block, begin, end, length, lead)
 
 
 @gluon.jit
@@ -77,8 +80,9 @@ def _positions(start: Tensor, layout: gl.constexpr, plan: gl.constexpr) -> Tenso
 def _times_exist(
     program: Program, start: Tensor, layout: gl.constexpr, plan: gl.constexpr
 ) -> Tensor:
-    """Compared without sign, so that negative positions do not exist either."""
-    return _positions(start, layout, plan).to(gl.uint32) < program.length.to(gl.uint32)
+    """Compared without sign, so that positions before the first step do not exist either."""
+    steps_done = _positions(start - program.lead, layout, plan)
+    return steps_done.to(gl.uint32) < program.length.to(gl.uint32)
 
 
 @gluon.jit
@@ -110,9 +114,10 @@ def store_patch(
 
 
 @gluon.jit
-def checkpoint_index(program: Program, start: Tensor) -> Tensor:
+def checkpoint_index(program: Program, start: Tensor, plan: gl.constexpr) -> Tensor:
     """Where the state that enters the chunk at `start` is kept. The first chunk has none."""
-    return program.row * ((program.length - 1) // CHUNK) + (start // CHUNK - 1)
+    count = (program.length - 1) // CHUNK
+    return program.row * count + (count - start // CHUNK if plan.reverse else start // CHUNK - 1)
 
 
 @gluon.constexpr_function
@@ -163,7 +168,8 @@ def _window(
 ) -> tuple[Tensor, Tensor]:
     """Pointers into `array[index]`, which is [L, width], and which of them exist."""
     layout: gl.constexpr = columns.type.layout
-    first = index * program.length + (program.length - 1 - start if plan.reverse else start)
+    time = program.lead + program.length - 1 - start if plan.reverse else start
+    first = index * program.length + time
     rows = _positions(0, layout, plan)
     if width * plan.tiles.steps >= 2**31:
         rows = rows.to(gl.int64)
@@ -243,7 +249,7 @@ def load_flags(array: Tensor, program: Program, start: Tensor, plan: gl.constexp
         return start
     else:
         word = array + program.row * gl.cdiv(program.length, CHUNK) + start // CHUNK
-        exists = start.to(gl.uint32) < program.length.to(gl.uint32)
+        exists = (start >= 0) & (start < program.end)
         return gl.load(word, exists, 0) >> (start & (CHUNK - 1))
 
 

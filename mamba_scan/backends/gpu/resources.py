@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import triton
@@ -19,26 +19,9 @@ from mamba_scan.backends.gpu import launches
 from mamba_scan.backends.gpu.launches import Launch
 from mamba_scan.backends.gpu.ptx import compile_launch
 from mamba_scan.tiles import GpuTiles
+from mamba_scan.tiles._limits import RESERVED_SHARED_BYTES, SCHEDULERS, gpu_limits
 
-
-class Limits(NamedTuple):
-    """Of one multiprocessor."""
-
-    shared_bytes: int
-    warps: int
-    programs: int
-
-
-LIMITS = {
-    80: Limits(164 << 10, 64, 32),
-    86: Limits(100 << 10, 48, 16),
-    89: Limits(100 << 10, 48, 24),
-    90: Limits(228 << 10, 64, 32),
-    100: Limits(228 << 10, 64, 32),
-    120: Limits(100 << 10, 48, 24),
-}
-_RESERVED_BYTES = 1 << 10  # of shared memory, by CUDA, for each program
-_SCHEDULERS, _REGISTERS_PER_LANE = 4, 512
+_REGISTERS_PER_LANE = 512  # of one scheduler
 _TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
 
 
@@ -92,19 +75,17 @@ def launches_of(direction: str, v: Operands, mode: Mode, tiles: GpuTiles) -> lis
 def measure(launch: Launch, capability: int) -> Resources:
     compiled, tiles = compile_launch(launch, capability), launch.plan.tiles
     registers, sass = assemble(compiled.ptx, capability)
-    limits = LIMITS.get(capability, LIMITS[86])
-    by_registers = _SCHEDULERS * (_REGISTERS_PER_LANE // (-(-registers // 8) * 8))
+    limits = gpu_limits(f"sm_{capability}")
+    by_registers = SCHEDULERS * (_REGISTERS_PER_LANE // (-(-registers // 8) * 8))
     programs = min(
         limits.programs,
         min(limits.warps, by_registers) // tiles.warps,
-        limits.shared_bytes // (compiled.shared_bytes + _RESERVED_BYTES),
+        limits.shared_bytes // (compiled.shared_bytes + RESERVED_SHARED_BYTES),
     )
     updates = tiles.thread_states * tiles.thread_channels * CHUNK
     issued = _issued_in_a_chunk(sass, CHUNK // tiles.steps, "backward" in launch.kernel.__name__)
     opcodes = {opcode: count / updates for opcode, count in issued.most_common()}
-    return Resources(
-        registers, compiled.shared_bytes, opcodes, programs * tiles.warps / _SCHEDULERS
-    )
+    return Resources(registers, compiled.shared_bytes, opcodes, programs * tiles.warps / SCHEDULERS)
 
 
 def assemble(ptx: str, capability: int) -> tuple[int, str]:

@@ -1,0 +1,5 @@
+import sys
+
+from mamba_scan.cli import main
+
+sys.exit(main())

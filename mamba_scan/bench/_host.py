@@ -1,0 +1,191 @@
+"""Compiles sides and calls them, in this process or, run as a script, for another one.
+
+A worker may have another revision of the package on its path, so this file uses nothing from the
+package but its public functions, and exchanges only built-in types and NumPy arrays.
+"""
+
+import functools
+import pkgutil
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, Protocol, TypedDict
+
+import jax
+import numpy as np
+import psutil
+
+_SHORTEST_SAMPLE = 2e-3  # seconds; a faster call is repeated to fill it
+_SLOW_CALL = 0.5  # seconds; a cold start is lost in such a call, so none is discarded
+_POSITIONAL = ("state", "x", "a", "b", "c", "delta", "d")
+
+
+class Work(TypedDict):
+    mode: str
+    arrays: dict[str, Any]
+    """The scan's arguments by name; also `dy` for a gradient, and `state` for a step."""
+    switches: dict[str, bool]
+
+
+class Program(Protocol):
+    """A side, ready to run. An object with a `prepare(work)` that returns one can be a side."""
+
+    temp_bytes: int | None
+
+    def run(self, calls: int) -> None:
+        """Returns when the device has finished."""
+
+    def outputs(self) -> dict[str, np.ndarray]:
+        """`y`, `state`, or "d" and an argument's name for its gradient, as the mode has them."""
+
+    def kernel_ms(self) -> float | None:
+        """The time that one call keeps a GPU busy."""
+
+
+class JaxProgram:
+    def __init__(self, function: Callable[..., Any], work: Work) -> None:
+        self.mode, self.arrays = work["mode"], jax.device_put(work["arrays"])
+        fixed = {k: v for k, v in self.arrays.items() if k in ("segment_ids", "mask")}
+        moving = {k: v for k, v in self.arrays.items() if k not in (*fixed, "dy", "state")}
+
+        def call(*parts: dict[str, Any]) -> Any:
+            named = {name: value for part in parts for name, value in part.items()}
+            leading = [named.pop(name) for name in _POSITIONAL if name in named]
+            return function(*leading, **named, **work["switches"])
+
+        def linearise(moving: Any, fixed: Any) -> Any:
+            return jax.vjp(lambda moving: call(moving, fixed), moving)
+
+        def backward(pull_back: Any, dy: Any) -> dict[str, Any]:
+            return {"d" + name: value for name, value in pull_back(dy)[0].items()}
+
+        def both(moving: Any, fixed: Any, dy: Any) -> dict[str, Any]:
+            y, pull_back = linearise(moving, fixed)
+            return {"y": y} | backward(pull_back, dy)
+
+        def step(state: Any, moving: Any) -> dict[str, Any]:
+            return dict(zip(("y", "state"), call({"state": state}, moving), strict=True))
+
+        self.arguments: list[Any]
+        if self.mode == "fwd":
+            jitted, self.arguments = jax.jit(lambda *v: {"y": call(*v)}), [moving, fixed]
+        elif self.mode == "fwd_bwd":
+            jitted, self.arguments = jax.jit(both), [moving, fixed, self.arrays["dy"]]
+        elif self.mode == "bwd":
+            forward = _compile(jax.jit(linearise), moving, fixed)
+            jitted, self.arguments = (
+                jax.jit(backward),
+                [forward(moving, fixed)[1], self.arrays["dy"]],
+            )
+        else:
+            jitted, self.arguments = jax.jit(step, donate_argnums=0), [self._fresh_state(), moving]
+        self.compiled = _compile(jitted, *self.arguments)
+        self.temp_bytes: int | None = self.compiled.memory_analysis().temp_size_in_bytes
+        self.platform = next(iter(self.arrays["x"].devices())).platform
+
+    def run(self, calls: int) -> None:
+        for _ in range(calls):
+            results = self.compiled(*self.arguments)
+            if self.mode == "step":
+                self.arguments[0] = results["state"]
+            if self.platform == "cpu":  # where queued calls might overlap; a GPU takes them in turn
+                jax.block_until_ready(results)
+        jax.block_until_ready(results)
+
+    def outputs(self) -> dict[str, np.ndarray]:
+        first = self._fresh_state() if self.mode == "step" else self.arguments[0]
+        return jax.device_get(self.compiled(first, *self.arguments[1:]))
+
+    def kernel_ms(self) -> float | None:
+        # The profiler calls twice with the same arguments, which a donated state does not survive.
+        if self.platform != "gpu" or self.mode == "step":
+            return None
+        from jax.experimental.mosaic.gpu import profiler
+
+        return profiler.Cupti(finalize=False).measure(self.compiled)(*self.arguments)[1]
+
+    def _fresh_state(self) -> jax.Array:
+        return jax.numpy.copy(self.arrays["state"])
+
+
+def _compile(jitted: Any, *arguments: Any) -> Any:
+    compiled = jitted.lower(*arguments).compile()
+    memory = compiled.memory_analysis()
+    needed = memory.temp_size_in_bytes + memory.output_size_in_bytes
+    # An accelerator refuses cleanly; on the host, the system would kill the process instead.
+    if jax.default_backend() == "cpu" and needed > (free := psutil.virtual_memory().available):
+        raise MemoryError(f"needs {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB are free")
+    return compiled
+
+
+class Host:
+    """Holds one piece of work, and the sides that are being timed on it."""
+
+    def load(self, work: Work) -> None:
+        self.work = work
+        self.on_device: Work = {**work, "arrays": jax.device_put(work["arrays"])}
+        self.programs: dict[Any, Program] = {}
+        self.seconds: dict[Any, float] = {}
+
+    def prepare(self, key: Any, target: Any) -> dict[str, Any]:
+        """`target` is a function, its "module:name", or keywords for this package's own."""
+        if isinstance(target, str):
+            target = pkgutil.resolve_name(target)
+        elif isinstance(target, dict):
+            name = "mamba_step" if self.work["mode"] == "step" else "compute_mamba_scan"
+            target = functools.partial(pkgutil.resolve_name(f"mamba_scan:{name}"), **target)
+        start = time.perf_counter()
+        if hasattr(target, "prepare"):
+            program = target.prepare(self.work)
+        else:
+            program = JaxProgram(target, self.on_device)
+        self.programs[key] = program
+        return {"compile_s": time.perf_counter() - start, "temp_bytes": program.temp_bytes}
+
+    def outputs(self, key: Any) -> dict[str, np.ndarray]:
+        return self.programs[key].outputs()
+
+    def sample(self, key: Any) -> float:
+        """The milliseconds of one call, after a discarded one."""
+        if self.seconds.get(key, 0) < _SLOW_CALL:
+            self.seconds[key] = self._time(key, 1)
+        calls = max(1, round(_SHORTEST_SAMPLE / self.seconds[key]))
+        return 1e3 * self._time(key, calls)
+
+    def kernel_ms(self, key: Any) -> float | None:
+        return self.programs[key].kernel_ms()
+
+    def apply(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return function(*arguments)
+
+    def close(self) -> None:
+        vars(self).clear()
+
+    def _time(self, key: Any, calls: int) -> float:
+        start = time.perf_counter()
+        self.programs[key].run(calls)
+        return (time.perf_counter() - start) / calls
+
+
+def describe(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    out_of_memory = isinstance(error, MemoryError) or "RESOURCE_EXHAUSTED" in first_line
+    return f"{'out of memory' if out_of_memory else type(error).__name__}: {first_line}"
+
+
+def _serve(connection: Connection) -> None:
+    host = Host()
+    while True:
+        try:
+            method, arguments = connection.recv()
+        except EOFError:
+            return
+        try:
+            connection.send((None, getattr(host, method)(*arguments)))
+        except Exception as error:
+            connection.send((describe(error), None))
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))

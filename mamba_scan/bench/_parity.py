@@ -1,0 +1,78 @@
+"""Is it right? Results in float64, and how far others are from them."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from mamba_scan import compute_mamba_scan, mamba_step
+from mamba_scan.bench._cases import Arrays, sha256
+from mamba_scan.bench._host import JaxProgram, Work
+
+_REFERENCE_UPDATES = 1 << 24  # past this, keeping every state for a gradient takes too much memory
+
+
+def in_float64(work: Work) -> Arrays:
+    arrays = {
+        name: value.astype("float64") if jnp.issubdtype(value.dtype, jnp.floating) else value
+        for name, value in work["arrays"].items()
+    }
+    small = arrays["x"].size * len(arrays["a"]) <= _REFERENCE_UPDATES
+    function = mamba_step if work["mode"] == "step" else compute_mamba_scan
+    scan = functools.partial(function, implementation="reference" if small else "xla")
+    device = jax.devices("cpu")[0] if jax.default_backend() == "tpu" else None
+    with jax.enable_x64(), jax.default_device(device):
+        return JaxProgram(scan, {**work, "arrays": arrays}).outputs()
+
+
+def stated_limit(name: str, dtype: np.dtype) -> float:
+    """The accuracy that the scan promises, as max error over max value."""
+    rounding = float(jnp.finfo(dtype).eps) / 2 if dtype.itemsize == 2 else 0
+    return (1e-5 if name in ("y", "state") else 5e-5) + rounding
+
+
+def relative_error(got: np.ndarray, want: np.ndarray) -> float:
+    """Max error over max value; infinite for a wrong shape, or where only one is finite."""
+    if got.shape != want.shape:
+        return np.inf
+    scale = np.abs(want[np.isfinite(want)]).max(initial=0)
+    return float(_distance(got, want).max(initial=0) / (scale or 1))
+
+
+def inaccuracy(got: Arrays, want: Arrays, floor: float = 0) -> str | None:
+    """Names the first array whose error is past both the stated accuracy and `floor`."""
+    for name, value in want.items():
+        error = relative_error(got[name], value) if name in got else np.inf
+        if error > floor and (name not in got or error > stated_limit(name, got[name].dtype)):
+            return f"{name} is off by {error:.1e} of its largest value"
+    return None
+
+
+def difference(got: np.ndarray, other: np.ndarray) -> dict[str, Any]:
+    """Bits are compared in the type of `got`, and distances in float64."""
+    rounded = other.astype(got.dtype)
+    facts = {"sha256": sha256(got), "reference_sha256": sha256(rounded)}
+    if got.shape != other.shape:
+        blank = dict.fromkeys(("different_elements", "max_abs", "mean_abs"))
+        return {"equal": False, **blank, **facts}
+    bits = f"u{got.itemsize}"
+    different, distance = int((got.view(bits) != rounded.view(bits)).sum()), _distance(got, other)
+    return {
+        "equal": different == 0,
+        "different_elements": different,
+        "max_abs": float(distance.max()),
+        "mean_abs": float(distance.mean()),
+        **facts,
+    }
+
+
+def _distance(got: np.ndarray, want: np.ndarray) -> np.ndarray:
+    got, want = got.astype("float64"), want.astype("float64", copy=False)
+    with np.errstate(invalid="ignore"):
+        distance = np.abs(got - want)
+    if not np.isfinite(distance).all():
+        distance[~np.isfinite(distance)] = np.inf
+        distance[~np.isfinite(got) & ~np.isfinite(want)] = 0
+    return distance

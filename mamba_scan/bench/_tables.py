@@ -1,0 +1,138 @@
+"""Records as tables, for a terminal or as Markdown."""
+
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+import rich.box
+import rich.console
+import rich.table
+from rich.text import Text
+
+from mamba_scan.bench._records import Record, Row
+
+
+class _Table(NamedTuple):
+    title: str
+    rows: list[dict[str, str]]
+    """Cells by column. A column in which all are empty is left out."""
+
+    @property
+    def columns(self) -> list[str]:
+        names = dict.fromkeys(name for row in self.rows for name in row)
+        return [name for name in names if any(row.get(name) for row in self.rows)]
+
+
+def print_record(record: Record) -> None:
+    table = _tabulate(record)
+    console = rich.console.Console()
+    if not console.is_terminal:
+        console.width = 10_000
+    drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for name in table.columns:
+        drawn.add_column(Text(_printable(name)), overflow="fold")
+    for row in table.rows:
+        drawn.add_row(*(Text(_printable(row.get(name, ""))) for name in table.columns))
+    console.print(Text(_printable(table.title)), drawn)
+
+
+def markdown(record: Record) -> str:
+    def escape(text: str) -> str:
+        return re.sub(r"([\\`*|<>\[\]&]|\b_|_\b)", r"\\\1", _printable(text))
+
+    table = _tabulate(record)
+    cells = ([row.get(name, "") for name in table.columns] for row in table.rows)
+    lines = [table.columns, ["---"] * len(table.columns), *cells]
+    body = ("| " + " | ".join(map(escape, line)) + " |" for line in lines)
+    return "\n".join([escape(table.title), "", *body])
+
+
+def side_name(row: Row, which: str) -> str:
+    return row.get(which, {}).get("side", which)
+
+
+def shape_name(row: Row) -> str:
+    return ",".join(str(row[key]) for key in ("batch", "seq", "dim", "state"))
+
+
+def variant_name(row: Row) -> str:
+    """The type and options."""
+    return " ".join([row.get("dtype", ""), *row.get("options", ())]).strip()
+
+
+def speedup(row: Row) -> float | None:
+    return row["before_ms"] and row["after_ms"] and row["before_ms"] / row["after_ms"]
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def _tabulate(record: Record) -> _Table:
+    rows, config = record["results"], record["config"]
+    where = f"on {record['device'].get('device_kind', 'an unnamed device')}"
+    if record.get("kind") == "check":
+        title = (
+            f"{config.get('side')} against {config.get('reference')} {where}: {record['status']}"
+        )
+        return _Table(title, [_case(row) | _parity(row) for row in rows])
+    where += f", {config.get('rounds', 'unknown')} rounds"
+    befores, afters = ({side_name(row, which) for row in rows} for which in ("before", "after"))
+    tuned = any("tuning" in row for row in rows)
+    if len(befores) == 1 and len(afters) > 1 and not tuned:
+        return _Table(f"Speed-up over {min(befores)} {where}; ~ marks no verdict", _matrix(rows))
+    if len(befores) == 1 and not tuned:
+        title = f"Before: {min(befores)}. After: {min(afters)}. Timed {where}"
+        title = f"Timed {where}" if "before" not in rows[0] else title
+        return _Table(title, [_case(row) | _timing(row) for row in rows])
+    named = [{which: side_name(row, which) for which in ("before", "after")} for row in rows]
+    cells = [_case(row) | names | _timing(row) for row, names in zip(rows, named, strict=True)]
+    return _Table(f"Timed {where}", cells)
+
+
+def _case(row: Row) -> dict[str, str]:
+    return {"B,L,D,S": shape_name(row), "mode": row["mode"], "type": variant_name(row)}
+
+
+def _milliseconds(value: object) -> str:
+    return f"{value:.4g}" if isinstance(value, int | float) else ""
+
+
+def _timing(row: Row) -> dict[str, str]:
+    ratio, interval = speedup(row), row.get("speedup_ci95")
+    spread = "IQRs overlap" if row["iqr_overlap"] else "IQRs apart, too few rounds"
+    kernels = {which: row.get(which, {}).get("kernel") or {} for which in ("before", "after")}
+    return {
+        "before ms": _milliseconds(row["before_ms"]),
+        "after ms": _milliseconds(row["after_ms"]),
+        **{f"{which} kernel ms": _milliseconds(k.get("p50")) for which, k in kernels.items()},
+        "speed-up": f"{ratio:.2f}" if ratio else "",
+        "95% interval": f"{interval[0]:.2f} to {interval[1]:.2f}" if interval else "",
+        "verdict": row.get("error") or row.get("verdict") or f"none: {spread}",
+        "tiles": row.get("tuning", {}).get("outcome", ""),
+    }
+
+
+def _matrix(rows: list[Row]) -> list[dict[str, str]]:
+    lines: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
+    for row in rows:
+        cell = row.get("error") or f"{'' if row.get('verdict') else '~'}{speedup(row) or 0:.2f}"
+        lines[(*_case(row).values(), str(row.get("inputs")))] |= _case(row) | {
+            f"{side_name(row, 'before')} ms": _milliseconds(row["before_ms"]),
+            side_name(row, "after"): cell,
+        }
+    return list(lines.values())
+
+
+def _parity(row: Row) -> dict[str, str]:
+    errors = {
+        name: float("inf") if facts["relative_error"] is None else facts["relative_error"]
+        for name, facts in row["arrays"].items()
+    }
+    worst = max(errors, key=errors.__getitem__, default=None)
+    different = sum(facts["different_elements"] or 0 for facts in row["arrays"].values())
+    return {
+        "largest error": f"{errors[worst]:.1e} in {worst}" if worst else "",
+        "different elements": f"{different:,}" if worst else "",
+        "status": ": ".join(filter(None, [row["status"], row.get("error")])),
+    }

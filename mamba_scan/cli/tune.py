@@ -1,0 +1,29 @@
+"""Find the best tiles for this device, and use them from now on."""
+
+from argparse import ArgumentParser, Namespace
+
+from mamba_scan.bench import print_record
+from mamba_scan.cli._arguments import add_cases, positive
+from mamba_scan.tiles import TILE_TYPES
+from mamba_scan.tune import BUDGET, tune
+
+
+def add_arguments(parser: ArgumentParser) -> None:
+    add_cases(parser)
+    parser.add_argument("--budget", type=positive, default=BUDGET, metavar="SECONDS")
+    parser.add_argument("--implementation", choices=TILE_TYPES)
+
+
+def run(options: Namespace) -> int:
+    settings = {name: getattr(options, name) for name in ("budget", "implementation", "out")}
+    record = tune(options.shape, options.dtype, options=options.option, **settings, progress=True)
+    print_record(record)
+    print(f"The record is in {record['paths']['record']}")
+    if left := record["config"]["not_reached"]:
+        print(f"Time ran out with {left} entries to go. Run the same command again to continue.")
+    if not any(row["tuning"]["entry"] for row in record["results"]):
+        print("No tiles passed, so the table is unchanged.")
+        return 1
+    print(f"The table is in {record['paths']['table']}")
+    print("Remove that file to go back to the shipped tiles.")
+    return 0

@@ -1,0 +1,125 @@
+"""Where candidates are compiled, checked and timed: in workers, so that each fails alone."""
+
+import concurrent.futures
+import functools
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from mamba_scan import TileConfig
+from mamba_scan._operands import Mode
+from mamba_scan.bench import Case, _parity, interleave
+from mamba_scan.bench._host import Host, describe
+from mamba_scan.bench._worker import Worker
+from mamba_scan.tiles import Device, GpuTiles, Tiles
+
+HANG_SECONDS = 120.0
+_MOST_WORKERS = 8
+
+
+class Track:
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self.dropped: dict[Tiles, str] = {}
+        # Only one process can hold a TPU.
+        self.count = 1 if device.implementation == "pallas" else min(_usable_cpus(), _MOST_WORKERS)
+        self.hosts = [self._new_host() for _ in range(self.count)]
+
+    def close(self) -> None:
+        for host in self.hosts:
+            host.close()
+
+    def host(self, index: int = 0) -> Any:
+        """One that works, though it may have lost what it held."""
+        if not getattr(self.hosts[index], "alive", True):
+            self.hosts[index] = self._new_host()
+        return self.hosts[index]
+
+    def enter(
+        self, case: Case, configs: dict[Tiles, TileConfig], has_time: Callable[[], bool]
+    ) -> list[Tiles]:
+        """Compiles candidates in parallel while there is time. Returns those that pass parity."""
+        self.configs, self.work = configs, case.work()
+        self.places: dict[Tiles, int] = {}
+        self.holding: dict[Any, set[Tiles]] = {}
+        waiting = iter(configs)
+        threads = concurrent.futures.ThreadPoolExecutor(self.count + 1)
+        try:
+            truth = threads.submit(_parity.in_float64, self.work)
+            admit = functools.partial(self._admit, case, waiting, truth.result, has_time)
+            list(threads.map(admit, range(self.count)))
+        finally:
+            list(waiting)  # on Ctrl-C, no thread takes another
+            threads.shutdown(wait=False)
+        return [tiles for tiles in configs if tiles in self.places]
+
+    def race(self, candidates: list[Tiles], rounds: int) -> dict[Tiles, list[float]]:
+        samplers = {tiles: functools.partial(self._sample, tiles) for tiles in candidates}
+        return interleave(samplers, rounds, failed=self._drop)
+
+    def _admit(
+        self,
+        case: Case,
+        waiting: Iterator[Tiles],
+        truth: Callable[[], Any],
+        has_time: Callable[[], bool],
+        index: int,
+    ) -> None:
+        for tiles in waiting:
+            try:
+                fault = None
+                if isinstance(tiles, GpuTiles):
+                    fault = self.host(index).apply(resource_fault, self.device, case, tiles)
+                fault = fault or _parity.inaccuracy(
+                    self._ready(tiles, index).outputs(tiles), truth()
+                )
+                if fault:
+                    self.dropped[tiles] = fault
+                else:
+                    self.places[tiles] = index
+            except Exception as error:
+                self._drop(tiles, error)
+            if not has_time():
+                return
+
+    def _sample(self, tiles: Tiles) -> float:
+        return self._ready(tiles, self.places[tiles]).sample(tiles)
+
+    def _ready(self, tiles: Tiles, index: int) -> Any:
+        """The host, with this candidate compiled: again, if another one has killed it since."""
+        host = self.host(index)
+        if host not in self.holding:
+            host.load(self.work)
+            self.holding[host] = set()
+        if tiles not in self.holding[host]:
+            host.prepare(tiles, self.target(tiles))
+            self.holding[host].add(tiles)
+        return host
+
+    def target(self, tiles: Tiles) -> Any:
+        return {"config": self.configs[tiles]}
+
+    def _drop(self, tiles: Tiles, error: Exception) -> None:
+        self.dropped[tiles] = describe(error)
+
+    def _new_host(self) -> Any:
+        return Host() if self.device.implementation == "pallas" else Worker(timeout=HANG_SECONDS)
+
+
+def resource_fault(device: Device, case: Case, tiles: GpuTiles) -> str | None:
+    """Why the assembler's counts rule these tiles out, if they do."""
+    from mamba_scan.backends import gpu
+    from mamba_scan.backends.gpu import resources
+
+    # The bare scan is judged: options add a few registers to any tiles.
+    v, mode = resources.abstract_operands(case.shape, case.dtype), Mode(checkpoints=True)
+    direction = "forward" if case.mode == "fwd" else "backward"
+    launch = resources.launches_of(direction, v, mode, tiles)[-1]
+    counts = resources.measure(launch, gpu.capability(device))
+    if not counts.warps_per_scheduler:
+        return "does not fit on a multiprocessor"
+    return f"spills {counts.spills:.2f} values an update" if counts.spills else None
+
+
+def _usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,180 @@
+"""The tuner: for each shape, type and direction, a search and then an A/B with the present tiles."""
+
+import contextlib
+import functools
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, astuple, dataclass, replace
+from pathlib import Path
+
+import jax
+
+from mamba_scan._files import BadInput
+from mamba_scan._operands import CHUNK
+from mamba_scan.bench import DTYPES, ROUNDS, Case, device_lock
+from mamba_scan.bench._compare import Run, race
+from mamba_scan.bench._records import Record, Row, collect, new_record, with_progress
+from mamba_scan.bench._sides import Side
+from mamba_scan.tiles import Device, Key, TileConfig, Tiles, look_up
+from mamba_scan.tiles._tuned import store, tuned_path, tuned_table
+from mamba_scan.tune._search import halve
+from mamba_scan.tune._space import Shape, candidates, default_shapes
+from mamba_scan.tune._track import Track
+
+BUDGET = 300.0
+
+_SHORTEST_JOB = 15.0  # seconds; less would be spent on compiling alone
+_FINALISTS = 3
+# A CPU's time is proportional to L, so its first heats run on only so many updates.
+_HEAT_UPDATES = 1 << 22
+
+
+def tune(
+    shapes: Sequence[Shape] | None = None,
+    dtypes: Sequence[str] | None = None,
+    *,
+    options: Sequence[str] = (),
+    budget: float = BUDGET,
+    implementation: str | None = None,
+    out: str | Path | None = None,
+    progress: bool = False,
+) -> Record:
+    """Tunes the default device's tiles for these B, L, D, S shapes, in about `budget` seconds.
+
+    Each decision goes into the user's table at once. Entries that are not yet in it come first, so
+    running again continues where time ran out. Returns the A/B record of present against chosen
+    tiles, which is also saved to `out`, or else beside the table.
+    """
+    deadline = time.monotonic() + budget
+    device = _device(implementation)
+    store(device, {})
+    jobs = _jobs(device, shapes, dtypes, tuple(options))
+    table = tuned_path(device)
+    out = out or table.parent / "records" / f"{table.stem}-{time.strftime('%Y%m%d-%H%M%S')}.json"
+    record = new_record(
+        "bench", rounds=ROUNDS, table=table.name, budget=budget, not_reached=len(jobs)
+    )
+
+    def rows(track: Track) -> Iterator[Row]:
+        longest = 0.0
+        for done, job in enumerate(with_progress(jobs, "Tuning", progress)):
+            start = time.monotonic()
+            left = deadline - start
+            if done and left < min(longest, _SHORTEST_JOB):
+                return
+            row = job.run(track, min(left, max(left / (len(jobs) - done), _SHORTEST_JOB)))
+            longest = max(longest, time.monotonic() - start)
+            record["config"]["not_reached"] -= 1
+            yield row
+
+    try:
+        with device_lock(), contextlib.closing(Track(device)) as track:
+            return collect(record, rows(track), out) | {
+                "paths": {"table": str(table), "record": str(out)}
+            }
+    finally:
+        jax.clear_caches()  # so that this process, too, picks up the new tiles
+
+
+def _device(implementation: str | None) -> Device:
+    name = implementation or ("pallas" if jax.default_backend() == "tpu" else "default")
+    found = Side.of(name).explain(Case(1, 1, 1, 1))
+    if not (found and found.device):
+        raise BadInput(f"there are no tiles to tune here. {found or name}")
+    return found.device
+
+
+def _jobs(
+    device: Device,
+    shapes: Sequence[Shape] | None,
+    dtypes: Sequence[str] | None,
+    options: tuple[str, ...],
+) -> list["_Job"]:
+    usual = "float32" if device.implementation == "numba" else "bfloat16"
+    jobs: dict[Key, _Job] = {}
+    for dtype in dtypes or ([usual] if shapes else dict.fromkeys([usual, *DTYPES])):
+        for shape in shapes or default_shapes(device):
+            for mode in ("fwd", "bwd"):
+                job = _Job(device, Case(*shape, mode, dtype, options))
+                if shapes and (refusal := job.case.refusal()):
+                    raise BadInput(f"the shape {shape} {refusal}.")
+                jobs.setdefault(job.key, job)
+    known = table.entries if (table := tuned_table(device)) else {}
+    return sorted(jobs.values(), key=lambda job: job.key in known)
+
+
+@dataclass(frozen=True)
+class _Job:
+    device: Device
+    case: Case
+
+    @property
+    def direction(self) -> str:
+        return "forward" if self.case.mode == "fwd" else "backward"
+
+    @property
+    def key(self) -> Key:
+        return Key.of(self.direction, self.case.problem)
+
+    def run(self, track: Track, seconds: float) -> Row:
+        present, _ = look_up(self.device, self.case.problem)
+        incumbent = getattr(present, self.direction)
+        entries = candidates(self.device, self.direction, self.case.problem)
+        configs = {
+            tiles: replace(present, **{self.direction: tiles}) for tiles in (incumbent, *entries)
+        }
+        best, timed = self._search(track, configs, seconds)
+
+        challenger = incumbent if best is None else best
+        runs = [
+            Run(
+                Side(_spell(tiles), present.implementation, configs[tiles]),
+                self.case,
+                track.host(),
+                key,
+            )
+            for key, tiles in enumerate((incumbent, challenger))
+        ]
+        (row,) = race(runs, self.case, ROUNDS, seed=0)
+        before_runs, after_runs = (not row[side]["error"] for side in ("before", "after"))
+        chosen = None
+        if best is not None and after_runs and row["after_ms"] and row["after"]["correct"]:
+            wins = best != incumbent and (row["verdict"] == "faster" or not before_runs)
+            chosen = best if wins else incumbent
+            store(self.device, {self.key: entries.get(chosen, chosen)})
+        search = {
+            "key": self.key._asdict(),
+            "entry": chosen and asdict(entries.get(chosen, chosen)),
+            "outcome": "undecided" if not chosen else "kept" if chosen == incumbent else "replaced",
+            "candidates": len(configs),
+            "timed": timed,
+            "dropped": {_spell(tiles): reason for tiles, reason in track.dropped.items()},
+        }
+        return row | {"tuning": search}
+
+    def _search(
+        self, track: Track, configs: dict[Tiles, TileConfig], seconds: float
+    ) -> tuple[Tiles | None, int]:
+        """The fastest candidate that passes parity, and how many were timed."""
+        start, case = time.monotonic(), self.case
+        track.dropped.clear()
+
+        def within(share: float) -> bool:
+            return time.monotonic() < start + share * seconds
+
+        heat = case
+        if self.device.implementation == "numba":
+            steps = _HEAT_UPDATES // (case.batch * case.dim * case.state)
+            heat = replace(case, seq=min(case.seq, max(steps, 2 * CHUNK)))
+        try:
+            entered = track.enter(heat, configs, functools.partial(within, 0.45))
+            alive = halve(entered, track.race, _FINALISTS, 2, functools.partial(within, 0.6))
+            if heat != case:
+                alive = track.enter(case, {tiles: configs[tiles] for tiles in alive}, lambda: True)
+            return next(iter(halve(alive, track.race, 1, 4, lambda: False)), None), len(entered)
+        except (MemoryError, jax.errors.JaxRuntimeError):
+            return None, 0
+
+
+def _spell(tiles: Tiles) -> str:
+    return ",".join(map(str, astuple(tiles)))

@@ -1,0 +1,83 @@
+"""Rebuilds the shipped tables from the records: python -m tuning.build"""
+
+import json
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from mamba_scan._files import write_atomically
+from mamba_scan.bench import DTYPES, read_record
+from mamba_scan.tiles import DIRECTIONS, TILE_TYPES, GpuTiles, Key, Table, Tiles
+from mamba_scan.tiles._limits import GPU_LIMITS
+from mamba_scan.tiles._table import SHIPPED, file_name
+from tuning import RECORDS
+
+STATES = (4, 8, 16, 32, 64, 128, 256)
+
+# Instructions that a chip can issue while it moves one byte, rounded from data sheets.
+_INSTRUCTIONS_A_BYTE = {
+    "sm_80": 10,
+    "sm_90": 10,
+    "sm_100": 5,
+    "sm_86": 20,
+    "sm_89": 40,
+    "sm_120": 30,
+}
+_SPILL_COST = 20  # instructions; it stalls a warp, and these kernels have few
+
+
+def tables() -> Iterator[Table]:
+    counts = json.loads((RECORDS / "gpu-counts.json").read_bytes())["results"]
+    for family in GPU_LIMITS:
+        yield modelled(family, [row for row in counts if row["family"] == family])
+    for path in sorted(RECORDS.glob("tune-*.json")):
+        yield measured(path)
+
+
+def measured(path: Path) -> Table:
+    """From the record of `python -m mamba_scan tune`, for the kind of device that it ran on."""
+    record = read_record(path)
+    implementation = record["results"][0]["after"]["implementation"]
+    entries = {
+        Key(**found["key"]): TILE_TYPES[implementation](**found["entry"])
+        for row in record["results"]
+        if (found := row["tuning"])["entry"]
+    }
+    return Table(implementation, record["device"]["device_kind"], "measured", entries)
+
+
+def modelled(family: str, counts: list[dict[str, Any]]) -> Table:
+    entries: dict[Key, Tiles] = {}
+    for direction, dtype, states in product(DIRECTIONS, DTYPES, STATES):
+        counted_as = "float32" if dtype == "float32" else "bfloat16"
+        rows = [
+            row
+            for row in counts
+            if (row["direction"], row["dtype"]) == (direction, counted_as)
+            and row["tiles"]["states"] <= states
+        ]
+        _, best = min((cost(row, states), i) for i, row in enumerate(rows))
+        entries[Key(direction, dtype, states)] = GpuTiles(**rows[best]["tiles"])
+    return Table("triton", family, "modelled", entries)
+
+
+def cost(row: dict[str, Any], states: int) -> float:
+    """Issue slots for one update: the kernel's own, and those lost to adding up partial sums."""
+    tiles, backward = GpuTiles(**row["tiles"]), row["direction"] == "backward"
+    sums = 2 / tiles.channels if backward else 0
+    if tiles.states < states:
+        sums += (2 if backward else 1) / tiles.states
+    # With fewer than two warps a scheduler, nothing runs while one waits.
+    idle = max(1, 2 / row["warps_per_scheduler"])
+    issued = row["instructions"] + _SPILL_COST * row["spills"]
+    return issued * idle + 4 * sums * _INSTRUCTIONS_A_BYTE[row["family"]]
+
+
+def main() -> None:
+    for table in tables():
+        write_atomically(SHIPPED / file_name(table.device_kind), table.to_json())
+
+
+if __name__ == "__main__":
+    main()

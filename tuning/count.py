@@ -1,0 +1,72 @@
+"""Compiles candidate GPU tiles for each architecture, and records what the assembler makes of them.
+
+Needs no GPU: python -m tuning.count
+"""
+
+import json
+import multiprocessing
+from dataclasses import asdict, replace
+from typing import Any
+
+import rich.progress
+import triton
+
+from mamba_scan._files import write_atomically
+from mamba_scan.backends.gpu import resources
+from mamba_scan.tiles import Device, GpuTiles, misfit
+from mamba_scan.tiles._limits import GPU_LIMITS
+from tuning import RECORDS
+
+# States by channels in one program. Every thread has 4 by 2, the patch with the fewest instructions
+# for which the backward's tape fits in registers.
+BLOCKS = {
+    "forward": [(4, 64), (8, 32), (16, 16), (32, 16), (64, 16), (128, 16)],
+    "backward": [(4, 64), (8, 64), (16, 32), (16, 64), (32, 32), (32, 64), (64, 32)],
+}
+STEPS = {"forward": 16, "backward": 8}
+
+
+def count(job: tuple[str, str, str, tuple[int, int]]) -> list[dict[str, Any]]:
+    """One block's row, and if that spills, one for half as many steps."""
+    family, dtype, direction, block = job
+    device, rows = Device("triton", family, family, 1), []
+    longest = GpuTiles(*block, 4, 2, STEPS[direction])
+    for tiles in (longest, replace(longest, steps=max(longest.steps // 2, longest.fewest_steps))):
+        if misfit(tiles, device, direction, tiles.states):
+            continue
+        found = resources.count(device, direction, tiles, (8, 2048, 1536, tiles.states), dtype)
+        rows.append(
+            {
+                "family": family,
+                "dtype": dtype,
+                "direction": direction,
+                "tiles": asdict(tiles),
+                "instructions": round(found.instructions, 2),
+                "spills": round(found.spills, 4),
+                "registers": found.registers,
+                "shared_bytes": found.shared_bytes,
+                "warps_per_scheduler": found.warps_per_scheduler,
+            }
+        )
+        if not found.spills:
+            break
+    return rows
+
+
+def main() -> None:
+    jobs = [
+        (family, dtype, direction, block)
+        for family in GPU_LIMITS
+        for dtype in ("bfloat16", "float32")
+        for direction, blocks in BLOCKS.items()
+        for block in blocks
+    ]
+    with multiprocessing.get_context("spawn").Pool() as pool:
+        found = rich.progress.track(pool.imap(count, jobs), "Compiling", total=len(jobs))
+        lines = ",\n".join(json.dumps(row) for rows in found for row in rows)
+    text = f'{{"triton": "{triton.__version__}", "results": [\n{lines}\n]}}\n'
+    write_atomically(RECORDS / "gpu-counts.json", text)
+
+
+if __name__ == "__main__":
+    main()
