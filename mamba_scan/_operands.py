@@ -35,6 +35,9 @@ AXES = {
 WEIGHTS = ("a", "d", "delta_bias")
 FLAGS = ("mask", "restarts")
 
+Shape = tuple[int, int, int, int]
+"""B, L, D, S."""
+
 
 class Operands(NamedTuple):
     """The inputs of a scan, or their gradients.

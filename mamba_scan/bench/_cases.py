@@ -15,7 +15,7 @@ import psutil
 
 from mamba_scan import explain
 from mamba_scan._files import BadInput
-from mamba_scan._operands import Problem
+from mamba_scan._operands import Problem, Shape
 from mamba_scan.bench._host import Work
 
 MODES = ("fwd", "bwd", "fwd_bwd", "step")
@@ -64,7 +64,7 @@ class Case:
         return cls(batch, seq, dim, state, mode, arrays["x"].dtype.name, options, str(path))
 
     @property
-    def shape(self) -> tuple[int, int, int, int]:
+    def shape(self) -> Shape:
         return self.batch, self.seq, self.dim, self.state
 
     @property
@@ -156,7 +156,7 @@ def sha256(*arrays: np.ndarray) -> str:
 
 def _read_npz(path: Path) -> tuple[Arrays, dict[str, Any]]:
     try:
-        with np.lib.npyio.NpzFile(path) as saved:
+        with path.open("rb") as file, np.lib.npyio.NpzFile(file) as saved:
             # NumPy saves bfloat16 as two anonymous bytes.
             arrays = {k: v.view(jnp.bfloat16) if v.dtype == "V2" else v for k, v in saved.items()}
         switches = {name: True for name in SWITCHES if arrays.pop(name, False)}

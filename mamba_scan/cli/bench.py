@@ -4,6 +4,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from mamba_scan._files import BadInput
+from mamba_scan._operands import Shape
 from mamba_scan.bench import FEWEST_SAMPLES, MODES, ROUNDS, Case, compare, print_record, regressions
 from mamba_scan.cli._arguments import SIDE, add_cases, positive, seed
 
@@ -32,9 +33,10 @@ def run(options: Namespace) -> int:
         raise BadInput(f"--max-regression needs a verdict, and so {FEWEST_SAMPLES} rounds or more.")
     if options.inputs and (options.shape or options.dtype or options.option):
         raise BadInput("--inputs sets the shape, type and options; leave those arguments out.")
+    shapes: list[Shape] = options.shape or [(1, 2048, 1536, 16)]
     cases = [Case.captured(path, mode) for path in options.inputs or () for mode in modes] or [
         Case(*shape, mode, dtype, tuple(options.option))
-        for shape in options.shape or [(1, 2048, 1536, 16)]
+        for shape in shapes
         for dtype in options.dtype or ["float32"]
         for mode in modes
     ]

@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from mamba_scan._files import BadInput
+from mamba_scan._operands import Shape
 from mamba_scan.bench import MODES, Case, check, print_record
 from mamba_scan.cli._arguments import SIDE, add_cases, seed
 
@@ -20,9 +21,10 @@ def run(options: Namespace) -> int:
         raise BadInput(
             "--dtype, --option and --mode go with --shape; the default cases cover them."
         )
+    shapes: list[Shape] = options.shape or []
     cases = [
         Case(*shape, options.mode or "fwd_bwd", dtype, tuple(options.option))
-        for shape in options.shape or ()
+        for shape in shapes
         for dtype in options.dtype or ["float32"]
     ]
     settings = {"seed": options.seed, "out": options.out, "progress": True}

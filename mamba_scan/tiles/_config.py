@@ -132,6 +132,10 @@ class TileConfig:
                     f"mamba_scan.{expected.__name__}."
                 )
 
+    def with_part(self, direction: str, tiles: Tiles) -> "TileConfig":
+        parts = {"forward": self.forward, "backward": self.backward, direction: tiles}
+        return TileConfig(self.implementation, **parts)
+
 
 def _check_range(tiles: Tiles, name: str, least: int, most: int) -> None:
     value = getattr(tiles, name)

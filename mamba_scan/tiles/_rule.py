@@ -17,7 +17,7 @@ from mamba_scan.tiles._config import (
     Tiles,
     TpuTiles,
 )
-from mamba_scan.tiles._limits import SCHEDULERS, misfit
+from mamba_scan.tiles._limits import misfit
 
 CPU_LANES = {"avx512": 16, "avx2": 8, "neon": 4, "sse": 4}
 """Float32 values in one vector register."""
@@ -37,17 +37,16 @@ def by_rule(device: Device, direction: str, states: int) -> Tiles:
         fitting = (tiles for tiles in roomy if not misfit(tiles, device, direction, states))
         return next(fitting, TpuTiles(CHUNK, channels))
     forward = direction == "forward"
-    states = min(power_of_two_from(states), 128 if forward else 32)
+    states = min(power_of_two_from(states), 64 if forward else 32)
     thread_states = min(states, 4)
     one_warp = WARP * 2 * thread_states // states
     return GpuTiles(
         states=states,
         # The backward writes partial sums of db and dc for each program's channels.
-        channels=max(one_warp, 8 if forward else 32),
+        channels=max(one_warp, 16 if forward else 32),
         thread_states=thread_states,
         thread_channels=2,
         steps=16 if forward else 8,
-        min_warps=2 * SCHEDULERS * device.cores,
     )
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import astuple
 
-from mamba_scan._operands import Problem
+from mamba_scan._operands import Problem, Shape
 from mamba_scan.tiles import (
     CPU_LANES,
     TILE_TYPES,
@@ -17,9 +17,6 @@ from mamba_scan.tiles import (
     fit,
     misfit,
 )
-from mamba_scan.tiles._limits import SCHEDULERS
-
-Shape = tuple[int, int, int, int]
 
 
 def default_shapes(device: Device) -> list[Shape]:
@@ -71,5 +68,5 @@ def _grid(device: Device, direction: str, states: int) -> Iterable[tuple[int, ..
         sorted({min(states, size) for size in (2, 4, 8)}),
         (1, 2, 4),
         (8, 16) if forward else (4, 8),
-        [warps * SCHEDULERS * device.cores for warps in (1, 2, 4)],
+        (4, 8, 16),
     )

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mamba_scan import TileConfig
-from mamba_scan._operands import Mode
 from mamba_scan.bench import Case, _parity, interleave
 from mamba_scan.bench._host import Host, describe
 from mamba_scan.bench._worker import Worker
@@ -108,14 +107,11 @@ class Track:
 
 def resource_fault(device: Device, case: Case, tiles: GpuTiles) -> str | None:
     """Why the assembler's counts rule these tiles out, if they do."""
-    from mamba_scan.backends import gpu
     from mamba_scan.backends.gpu import resources
 
     # The bare scan is judged: options add a few registers to any tiles.
-    v, mode = resources.abstract_operands(case.shape, case.dtype), Mode(checkpoints=True)
     direction = "forward" if case.mode == "fwd" else "backward"
-    launch = resources.launches_of(direction, v, mode, tiles)[-1]
-    counts = resources.measure(launch, gpu.capability(device))
+    counts = resources.count(device, direction, tiles, case.shape, case.dtype)
     if not counts.warps_per_scheduler:
         return "does not fit on a multiprocessor"
     return f"spills {counts.spills:.2f} values an update" if counts.spills else None

@@ -1,4 +1,4 @@
-"""The tuner: for each shape, type and direction, a search and then an A/B with the present tiles."""
+"""For each shape, type and direction, a search and then an A/B with the present tiles."""
 
 import contextlib
 import functools
@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 
 from mamba_scan._files import BadInput
-from mamba_scan._operands import CHUNK
+from mamba_scan._operands import CHUNK, Shape
 from mamba_scan.bench import DTYPES, ROUNDS, Case, device_lock
 from mamba_scan.bench._compare import Run, race
 from mamba_scan.bench._records import Record, Row, collect, new_record, with_progress
@@ -18,7 +18,7 @@ from mamba_scan.bench._sides import Side
 from mamba_scan.tiles import Device, Key, TileConfig, Tiles, look_up
 from mamba_scan.tiles._tuned import store, tuned_path, tuned_table
 from mamba_scan.tune._search import halve
-from mamba_scan.tune._space import Shape, candidates, default_shapes
+from mamba_scan.tune._space import candidates, default_shapes
 from mamba_scan.tune._track import Track
 
 BUDGET = 300.0
@@ -121,7 +121,7 @@ class _Job:
         incumbent = getattr(present, self.direction)
         entries = candidates(self.device, self.direction, self.case.problem)
         configs = {
-            tiles: replace(present, **{self.direction: tiles}) for tiles in (incumbent, *entries)
+            tiles: present.with_part(self.direction, tiles) for tiles in (incumbent, *entries)
         }
         best, timed = self._search(track, configs, seconds)
 

@@ -32,7 +32,7 @@ def probe() -> Device:
 def forward(v: Operands, mode: Mode, tiles: GpuTiles, device: Device) -> Results:
     from mamba_scan.backends.gpu import launches
 
-    return launches.forward(lambda call: launch(call, device), v, mode, tiles)
+    return launches.forward(lambda call: launch(call, device), v, mode, tiles, device)
 
 
 def backward(
@@ -40,7 +40,7 @@ def backward(
 ) -> Operands:
     from mamba_scan.backends.gpu import launches
 
-    return launches.backward(lambda call: launch(call, device), v, upstream, mode, tiles)
+    return launches.backward(lambda call: launch(call, device), v, upstream, mode, tiles, device)
 
 
 def launch(call: "Launch", device: Device) -> list[Array]:

@@ -23,7 +23,7 @@ from mamba_scan.backends.gpu.backward_kernel import mamba_scan_backward
 from mamba_scan.backends.gpu.forward_kernel import mamba_scan_forward
 from mamba_scan.backends.gpu.plan import Plan
 from mamba_scan.backends.gpu.split import mamba_scan_summary
-from mamba_scan.tiles import GpuTiles
+from mamba_scan.tiles import Device, GpuTiles
 
 
 @dataclass(frozen=True)
@@ -43,8 +43,10 @@ class Launch:
 Launcher = Callable[[Launch], list[Array]]
 
 
-def forward(launcher: Launcher, v: Operands, mode: Mode, tiles: GpuTiles) -> Results:
-    grid = _Grid(launcher, Plan.of("forward", v, mode, tiles), v)
+def forward(
+    launcher: Launcher, v: Operands, mode: Mode, tiles: GpuTiles, device: Device
+) -> Results:
+    grid = _Grid(launcher, Plan.of("forward", v, mode, tiles), v, device)
     types = result_types(v, mode)
     inputs = grid.operands | grid.summaries(source=v.x, projection=v.b)
     types["y"] = grid.by_state_block(v.x)
@@ -57,9 +59,9 @@ def forward(launcher: Launcher, v: Operands, mode: Mode, tiles: GpuTiles) -> Res
 
 
 def backward(
-    launcher: Launcher, v: Operands, upstream: Results, mode: Mode, tiles: GpuTiles
+    launcher: Launcher, v: Operands, upstream: Results, mode: Mode, tiles: GpuTiles, device: Device
 ) -> Operands:
-    grid = _Grid(launcher, plan := Plan.of("backward", v, mode, tiles), v)
+    grid = _Grid(launcher, plan := Plan.of("backward", v, mode, tiles), v, device)
     batch, length, channels = v.x.shape
     gate = {} if v.z is None else {"z": v.z}
     inputs = grid.operands | grid.summaries(source=upstream.y, projection=v.c, **gate)
@@ -90,10 +92,10 @@ def backward(
 class _Grid:
     """The programs of one direction."""
 
-    def __init__(self, launcher: Launcher, plan: Plan, v: Operands) -> None:
+    def __init__(self, launcher: Launcher, plan: Plan, v: Operands, device: Device) -> None:
         self.launcher, self.plan = launcher, plan
         self.batch, length, _ = v.x.shape
-        self.extent = length, plan.segment_length(self.batch, length)
+        self.extent = length, plan.segment_length(self.batch, length, device.cores)
         self.segments = -(-length // self.extent[1])
         self.operands = {
             name: _pack_bits(value, plan.reverse) if name in FLAGS else value

@@ -56,9 +56,10 @@ class Plan:
     def programs(self, batch: int, segments: int) -> int:
         return batch * segments * self.state_blocks * self.channel_blocks
 
-    def segment_length(self, batch: int, length: int) -> int:
+    def segment_length(self, batch: int, length: int, multiprocessors: int) -> int:
         """How many steps one program takes: a whole number of chunks."""
-        wanted = self.tiles.min_warps // (self.programs(batch, 1) * self.tiles.warps)
+        warps = self.programs(batch, 1) * self.tiles.warps
+        wanted = self.tiles.warps_per_sm * multiprocessors // warps
         # A program first folds the summaries of the segments before it, one after another.
         segments = min(wanted, math.isqrt(length) // 2)
         if segments < _FEWEST_SEGMENTS[self.direction]:

@@ -14,11 +14,12 @@ from typing import Any
 import jax
 import triton
 
-from mamba_scan._operands import CHUNK, Mode, Operands, Results, result_types
+from mamba_scan._operands import CHUNK, Mode, Operands, Results, Shape, result_types
+from mamba_scan.backends import gpu
 from mamba_scan.backends.gpu import launches
 from mamba_scan.backends.gpu.launches import Launch
 from mamba_scan.backends.gpu.ptx import compile_launch
-from mamba_scan.tiles import GpuTiles
+from mamba_scan.tiles import Device, GpuTiles
 from mamba_scan.tiles._limits import RESERVED_SHARED_BYTES, SCHEDULERS, gpu_limits
 
 _REGISTERS_PER_LANE = 512  # of one scheduler
@@ -43,7 +44,7 @@ class Resources:
         return self.opcodes.get("LDL", 0) + self.opcodes.get("STL", 0)
 
 
-def abstract_operands(shape: tuple[int, int, int, int], dtype: str, gated: bool = False) -> Any:
+def abstract_operands(shape: Shape, dtype: str, gated: bool = False) -> Any:
     """The six arrays of a B, L, D, S call as types; if `gated`, with `z` and `delta_bias` too."""
     batch, length, channels, states = shape
     x = jax.ShapeDtypeStruct((batch, length, channels), dtype)
@@ -53,7 +54,9 @@ def abstract_operands(shape: tuple[int, int, int, int], dtype: str, gated: bool 
     return Operands(*types)
 
 
-def launches_of(direction: str, v: Operands, mode: Mode, tiles: GpuTiles) -> list[Launch]:
+def launches_of(
+    direction: str, v: Operands, mode: Mode, tiles: GpuTiles, device: Device
+) -> list[Launch]:
     """The launches that a call would make, the main kernel last. `v` may be abstract."""
     found = []
 
@@ -62,14 +65,24 @@ def launches_of(direction: str, v: Operands, mode: Mode, tiles: GpuTiles) -> lis
         return [jax.numpy.zeros(kind.shape, kind.dtype) for kind in launch.outputs.values()]
 
     if direction == "forward":
-        jax.eval_shape(lambda v: launches.forward(record, v, mode, tiles), v)
+        jax.eval_shape(lambda v: launches.forward(record, v, mode, tiles, device), v)
     else:
         jax.eval_shape(
-            lambda v, upstream: launches.backward(record, v, Results(**upstream), mode, tiles),
+            lambda v, upstream: launches.backward(
+                record, v, Results(**upstream), mode, tiles, device
+            ),
             v,
             result_types(v, mode),
         )
     return found
+
+
+def count(
+    device: Device, direction: str, tiles: GpuTiles, shape: Shape, dtype: str, gated: bool = False
+) -> Resources:
+    """Of the main kernel of a differentiated call; if `gated`, with gate, bias and softplus."""
+    v, mode = abstract_operands(shape, dtype, gated), Mode(softplus=gated, checkpoints=True)
+    return measure(launches_of(direction, v, mode, tiles, device)[-1], gpu.capability(device))
 
 
 def measure(launch: Launch, capability: int) -> Resources:
@@ -84,7 +97,7 @@ def measure(launch: Launch, capability: int) -> Resources:
     )
     updates = tiles.thread_states * tiles.thread_channels * CHUNK
     issued = _issued_in_a_chunk(sass, CHUNK // tiles.steps, "backward" in launch.kernel.__name__)
-    opcodes = {opcode: count / updates for opcode, count in issued.most_common()}
+    opcodes = {opcode: times / updates for opcode, times in issued.most_common()}
     return Resources(registers, compiled.shared_bytes, opcodes, programs * tiles.warps / SCHEDULERS)
 
 
@@ -132,6 +145,6 @@ def _issued_in_a_chunk(sass: str, windows: int, backward: bool) -> collections.C
             trips |= dict.fromkeys(loop, windows - 1)
         trips |= dict.fromkeys(main, windows)
     issued: collections.Counter[str] = collections.Counter()
-    for index, count in trips.items():
-        issued[opcodes[index]] += count
+    for index, times in trips.items():
+        issued[opcodes[index]] += times
     return issued

@@ -91,7 +91,8 @@ def _entering(chunk: Chunk) -> Array:
     if "checkpoints" not in refs:
         return first
     if grid.mode.reverse:
-        return jnp.where(chunk.place == grid.chunks - 1, first, refs["checkpoints"][chunk.index])
+        saved = refs["checkpoints"][jnp.minimum(chunk.index, refs["checkpoints"].shape[0] - 1)]
+        return jnp.where(chunk.place == grid.chunks - 1, first, saved)
     in_block = refs["checkpoints"][jnp.maximum(chunk.index - 1, 0)]
     saved = jnp.where(chunk.index == 0, refs["earlier_checkpoint"][...], in_block)
     return jnp.where(chunk.place == 0, first, saved)

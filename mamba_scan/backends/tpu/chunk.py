@@ -76,7 +76,7 @@ class Chunk:
             dt += self.refs["delta_bias"][...]
         if not self.grid.mode.softplus:
             return self.masked(dt), 1.0
-        small, ratio = jnp.exp(-jnp.abs(dt)), LOG1P_OVER_X[-1]
+        small, ratio = jnp.exp(-jnp.abs(dt)), jnp.full_like(dt, LOG1P_OVER_X[-1])
         for coefficient in LOG1P_OVER_X[-2::-1]:
             ratio = ratio * small + coefficient
         return self.masked(jnp.maximum(dt, 0) + ratio * small), jax.nn.sigmoid(dt)

@@ -124,8 +124,8 @@ class Grid:
         if name == "checkpoints":
             # A last block of one chunk has none, and stays on the block before.
             last = pl.cdiv(shape[1], chunks) - 1
-            block = (chunks, states, self.channels)
-            return spec(block, lambda column, time: (jnp.minimum(time, last), 0, column))
+            several = (min(chunks, shape[1]), states, self.channels)
+            return spec(several, lambda column, time: (jnp.minimum(time, last), 0, column))
         if name == "earlier_checkpoint":
             block = (None, states, self.channels)
             return spec(block, lambda column, time: (jnp.maximum(time * chunks - 1, 0), 0, column))

@@ -8,13 +8,14 @@ from mamba_scan._operands import Mode
 from mamba_scan.backends.gpu import resources
 from mamba_scan.backends.gpu.ptx import compile_launch
 from tests.support import cases, ptx
+from tests.support.emulation import imaginary_gpu
 
 pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("implementation", ["triton"], indirect=True)
 @pytest.mark.parametrize(
-    "tiles", [(16, 32, 4, 2, 4, 0), (8, 16, 1, 2, 8, 4096), (32, 16, 8, 1, 4, 0)], ids=str
+    "tiles", [(16, 32, 4, 2, 4, 0), (8, 16, 1, 2, 8, 32), (32, 16, 8, 1, 4, 0)], ids=str
 )
 def test_any_tiles_are_right(implementation, tiles):
     config = TileConfig(implementation, GpuTiles(*tiles), GpuTiles(*tiles))
@@ -28,7 +29,9 @@ def test_the_last_program_of_a_huge_call_finds_its_own_memory(direction, monkeyp
     batch, length, channels = 3 * 2**14, 16, 4096
     v = resources.abstract_operands((batch, length, channels, 16), "bfloat16")
     tiles = GpuTiles(16, 32, 4, 2, 8)
-    (launch,) = resources.launches_of(direction, v, Mode(checkpoints=True), tiles)
+    (launch,) = resources.launches_of(
+        direction, v, Mode(checkpoints=True), tiles, imaginary_gpu(90)
+    )
     buffers = launch.inputs | launch.outputs
     lowest = {}
 
@@ -60,7 +63,7 @@ def test_the_last_program_of_a_huge_call_finds_its_own_memory(direction, monkeyp
 def test_kernels_read_16_bits_as_they_are_and_use_no_atomics():
     v = resources.abstract_operands((1, 1001, 100, 16), "bfloat16")
     launches = resources.launches_of(
-        "backward", v, Mode(checkpoints=True), GpuTiles(16, 32, 4, 2, 4, 1000)
+        "backward", v, Mode(checkpoints=True), GpuTiles(16, 32, 4, 2, 4), imaginary_gpu(90)
     )
     assert [launch.kernel.__name__ for launch in launches] == [
         "mamba_scan_summary",
