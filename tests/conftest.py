@@ -1,13 +1,15 @@
 import contextlib
+import json
 import os
+import tempfile
 
 import jax
 import pytest
 
+from mamba_scan.cli import main
 from tests.support import machines
 from tests.support.emulation import emulated_gpu, emulated_tpu
 
-jax.config.update("jax_num_cpu_devices", 4)
 pytest.register_assert_rewrite("tests.support.cases")
 
 
@@ -44,3 +46,27 @@ def implementation(request):
 def on_cpu():
     with _serving("numba"):
         yield
+
+
+@pytest.fixture
+def own_folders(tmp_path, monkeypatch):
+    """A tuning folder and a device lock that no other test shares."""
+    monkeypatch.setenv("MAMBA_SCAN_TUNING_DIR", str(tmp_path / "tuning"))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+
+@pytest.fixture
+def command(own_folders, on_cpu, tmp_path, capsys):
+    """Runs a command line. Returns its status, all that it printed, and any record it saved."""
+
+    def run(line, *more, save=True):
+        out = tmp_path / "record.json"
+        try:
+            status = main([*line.split(), *map(str, more), *(["--out", str(out)] if save else [])])
+        except SystemExit as leaving:
+            status = leaving.code
+        record = json.loads(out.read_bytes()) if save and out.exists() else None
+        return status, "".join(capsys.readouterr()), record
+
+    return run

@@ -162,7 +162,7 @@ class _CheckRow(_Case):
 
 class _Header(TypedDict):
     schema_version: NotRequired[int]
-    kind: NotRequired[Literal["bench", "check"]]
+    kind: NotRequired[Literal["bench", "check", "gate"]]
     device: dict[str, Any]
     config: dict[str, Any]
 
@@ -176,6 +176,19 @@ class _Check(TypedDict):
     results: list[_CheckRow]
 
 
+class _GateRow(TypedDict):
+    window: int
+    kl: float | None
+    top1_agreement: float
+    status: Literal["pass", "fail"]
+
+
+class _Gate(TypedDict):
+    status: Literal["pass", "fail", "incomplete"]
+    results: list[_GateRow]
+    summary: NotRequired[dict[str, dict[str, float | None]]]
+
+
 def read_record(path: str | Path) -> Record:
     """A record with no `schema_version` or `kind` is taken for an A/B with medians only."""
     path = Path(path)
@@ -184,5 +197,5 @@ def read_record(path: str | Path) -> Record:
     if isinstance(version, int) and version > SCHEMA_VERSION:
         raise BadInput(f"{path} has schema version {version}. Upgrade mamba_scan to read it.")
     kind = convert(record, _Header, path).get("kind", "bench")
-    convert(record, _Check if kind == "check" else _Bench, path)
+    convert(record, {"bench": _Bench, "check": _Check, "gate": _Gate}[kind], path)
     return {"kind": kind} | record

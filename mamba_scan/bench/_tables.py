@@ -76,6 +76,10 @@ def _tabulate(record: Record) -> _Table:
             f"{config.get('side')} against {config.get('reference')} {where}: {record['status']}"
         )
         return _Table(title, [_case(row) | _parity(row) for row in rows])
+    if record.get("kind") == "gate":
+        candidate = f"{config.get('side')} in {config.get('dtype')}"
+        title = f"{config.get('model')} with {candidate} {where}: {record['status']}"
+        return _Table(title, _quality(record))
     where += f", {config.get('rounds', 'unknown')} rounds"
     befores, afters = ({side_name(row, which) for row in rows} for which in ("before", "after"))
     tuned = any("tuning" in row for row in rows)
@@ -94,7 +98,7 @@ def _case(row: Row) -> dict[str, str]:
     return {"B,L,D,S": shape_name(row), "mode": row["mode"], "type": variant_name(row)}
 
 
-def _milliseconds(value: object) -> str:
+def _number(value: object) -> str:
     return f"{value:.4g}" if isinstance(value, int | float) else ""
 
 
@@ -103,9 +107,9 @@ def _timing(row: Row) -> dict[str, str]:
     spread = "IQRs overlap" if row["iqr_overlap"] else "IQRs apart, too few rounds"
     kernels = {which: row.get(which, {}).get("kernel") or {} for which in ("before", "after")}
     return {
-        "before ms": _milliseconds(row["before_ms"]),
-        "after ms": _milliseconds(row["after_ms"]),
-        **{f"{which} kernel ms": _milliseconds(k.get("p50")) for which, k in kernels.items()},
+        "before ms": _number(row["before_ms"]),
+        "after ms": _number(row["after_ms"]),
+        **{f"{which} kernel ms": _number(k.get("p50")) for which, k in kernels.items()},
         "speed-up": f"{ratio:.2f}" if ratio else "",
         "95% interval": f"{interval[0]:.2f} to {interval[1]:.2f}" if interval else "",
         "verdict": row.get("error") or row.get("verdict") or f"none: {spread}",
@@ -118,7 +122,7 @@ def _matrix(rows: list[Row]) -> list[dict[str, str]]:
     for row in rows:
         cell = row.get("error") or f"{'' if row.get('verdict') else '~'}{speedup(row) or 0:.2f}"
         lines[(*_case(row).values(), str(row.get("inputs")))] |= _case(row) | {
-            f"{side_name(row, 'before')} ms": _milliseconds(row["before_ms"]),
+            f"{side_name(row, 'before')} ms": _number(row["before_ms"]),
             side_name(row, "after"): cell,
         }
     return list(lines.values())
@@ -136,3 +140,22 @@ def _parity(row: Row) -> dict[str, str]:
         "different elements": f"{different:,}" if worst else "",
         "status": ": ".join(filter(None, [row["status"], row.get("error")])),
     }
+
+
+def _quality(record: Record) -> list[dict[str, str]]:
+    summary, limits = record.get("summary", {}), record["config"].get("limits")
+    rows = record["results"] + [
+        {"window": statistic} | {metric: found.get(statistic) for metric, found in summary.items()}
+        for statistic in summary.get("kl", ())
+    ]
+    if isinstance(limits, dict):
+        rows.append({"window": "limit"} | limits)
+    return [
+        {
+            "window": str(row["window"]),
+            "mean KL": _number(row.get("kl")),
+            "top-1 agreement": _number(row.get("top1_agreement")),
+            "status": row.get("status", ""),
+        }
+        for row in rows
+    ]

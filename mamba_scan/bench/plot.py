@@ -21,7 +21,7 @@ def plot(records: Sequence[Record], path: str | Path) -> None:
     timed = [
         (record, rows)
         for record in records
-        if record.get("kind") != "check"
+        if record.get("kind", "bench") == "bench"
         and (rows := [row for row in record["results"] if speedup(row) and not row.get("error")])
     ]
     if not timed:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from mamba_scan._files import BadInput
 from mamba_scan.bench import Interrupted, print_record
-from mamba_scan.cli import bench, check, report, tune
+from mamba_scan.cli import bench, check, gate, report, tune
 
 _BAD_INPUT, _INTERRUPTED = 2, 130
 
@@ -15,7 +15,7 @@ _BAD_INPUT, _INTERRUPTED = 2, 130
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m mamba_scan")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (check, bench, tune, report):
+    for module in (check, bench, tune, report, gate):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)

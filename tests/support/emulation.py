@@ -6,12 +6,10 @@ from unittest import mock
 import jax
 import numpy as np
 
+import benchmarks  # noqa: F401 (it lets jax-triton use Triton 3.6)
 from mamba_scan.backends import gpu, tpu
 from mamba_scan.tiles import Device
-from tests.support import (
-    machines,  # noqa: F401 (it mends Triton 3.6)
-    ptx,
-)
+from tests.support import ptx
 
 _MULTIPROCESSORS = {80: 108, 86: 82, 89: 128, 90: 132, 100: 148, 120: 170}
 

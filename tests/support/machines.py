@@ -1,26 +1,17 @@
 """What the tests are running on, and fresh processes to run things in."""
 
-import contextlib
 import functools
 import importlib.util
 import os
 import subprocess
 import sys
 import textwrap
-from importlib import metadata
 from pathlib import Path
 
 import jax
 import pytest
 
 ROOT = Path(__file__).parents[2]
-
-with contextlib.suppress(metadata.PackageNotFoundError):
-    if metadata.version("triton").startswith("3.6."):
-        import triton.backends.nvidia.driver
-
-        # Without this constant, which that version lacks, jax-triton stubs out its NVIDIA back end.
-        triton.backends.nvidia.driver.TMA_TF32 = 11
 
 
 @functools.cache

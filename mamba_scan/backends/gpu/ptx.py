@@ -45,6 +45,7 @@ def _compile(
     built = triton.compile(
         GluonASTSource(kernel, signature, constants, aligned),
         target=GPUTarget("cuda", capability, 32),
-        options=compiler_options(plan, capability),
+        # Triton assembles a cubin too, which nothing here uses.
+        options=compiler_options(plan, capability) | {"ptx_options": "-O0"},
     )
     return Compiled(built.asm["ptx"], built.metadata.shared)

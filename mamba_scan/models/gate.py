@@ -1,0 +1,147 @@
+"""The quality gate: does a faster path change what a model says?"""
+
+import functools
+import math
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from mamba_scan import compute_mamba_scan
+from mamba_scan._files import BadInput
+from mamba_scan.bench import Case, device_lock
+from mamba_scan.bench._cases import sha256
+from mamba_scan.bench._records import Record, Row, collect, new_record, save, with_progress
+from mamba_scan.bench._sides import Side, SideLike
+from mamba_scan.models import MambaLM
+
+WINDOWS, WINDOW = 5, 2048
+LIMITS = {
+    # The largest mean KL divergence in nats, and the least top-1 agreement, of any window.
+    "float32": (1e-7, 0.998),
+    "float16": (1e-4, 0.98),
+    "bfloat16": (5e-3, 0.92),
+}
+
+
+def gate(
+    model: MambaLM,
+    candidate: SideLike = "default",
+    dtype: str = "float32",
+    tokens: np.ndarray | None = None,
+    *,
+    max_kl: float | None = None,
+    min_agreement: float | None = None,
+    name: str = "",
+    seed: int = 0,
+    out: str | Path | None = None,
+    progress: bool = False,
+) -> Record:
+    """Runs the model with the `candidate` scan on inputs of `dtype`, and with the reference.
+
+    The windows are the first 5 times 2,048 of `tokens`, or else seeded random ids. Returns a
+    record whose `status` is "pass" or "fail".
+    """
+    side, config = Side.of(candidate), model.config
+    case = Case(1, WINDOW, config.channels, config.state_size, dtype=dtype)
+    scans = _with_inputs_as(dtype, _function(side, case)), _reference
+    windows = _windows(tokens, config.vocab_size, seed)
+    limits = {
+        "kl": LIMITS[dtype][0] if max_kl is None else max_kl,
+        "top1_agreement": LIMITS[dtype][1] if min_agreement is None else min_agreement,
+    }
+    source = "given" if tokens is not None else f"random, seed {seed}"
+    record = new_record("gate", model=name, dtype=dtype, tokens=source, limits=limits)
+    record["config"] |= side.facts(case)
+    record["status"] = "incomplete"
+
+    def rows() -> Iterator[Row]:
+        for index, window in enumerate(with_progress(windows, "Gating", progress)):
+            # Or a GPU's rounded matrix products would blow up differences in the last bit.
+            with jax.default_matmul_precision("highest"):
+                got, want = (np.asarray(model(window[None], scan=scan)[0, :-1]) for scan in scans)
+            kl, agreement = _mean_kl(want, got), float((got.argmax(1) == want.argmax(1)).mean())
+            passed = kl <= limits["kl"] and agreement >= limits["top1_agreement"]
+            yield {
+                "window": index,
+                "predictions": len(got),
+                "kl": kl,
+                "top1_agreement": agreement,
+                "status": "pass" if passed else "fail",
+                "tokens_sha256": sha256(window),
+                "logits_sha256": sha256(got),
+                "reference_logits_sha256": sha256(want),
+            }
+
+    with device_lock():
+        results = collect(record, rows(), out)["results"]
+    statistics: dict[str, Any] = {"mean": np.mean, "min": np.min, "max": np.max, "std": np.std}
+    record["summary"] = {
+        metric: {key: float(f([row[metric] for row in results])) for key, f in statistics.items()}
+        for metric in limits
+    }
+    record["status"] = "pass" if all(row["status"] == "pass" for row in results) else "fail"
+    save(record, out)
+    return record
+
+
+def read_tokens(path: Path) -> np.ndarray:
+    """Token ids from a `.npy` file, or from text: apart by spaces, lines or commas, or as JSON."""
+    try:
+        if path.suffix.lower() == ".npy":
+            return np.load(path).reshape(-1)
+        lines = path.read_text("utf-8-sig").splitlines()
+    except (ValueError, EOFError, AttributeError) as error:
+        raise BadInput(f"{path} is neither UTF-8 text nor a .npy array: {error}") from None
+    ids = []
+    for number, line in enumerate(lines, 1):
+        for word in re.findall(r"[^\s,;\[\]\"]+", line):
+            if not (word.isdecimal() and len(word) < 10):
+                raise BadInput(f"{path}, line {number}: {word[:20]!r} is not a token id.")
+            ids.append(int(word))
+    return np.array(ids, np.int32)
+
+
+def _windows(tokens: np.ndarray | None, vocabulary: int, seed: int) -> np.ndarray:
+    needed = WINDOWS * WINDOW
+    ids = (
+        np.random.default_rng(seed).integers(vocabulary, size=needed) if tokens is None else tokens
+    )
+    ids = np.ravel(ids)[:needed]
+    if len(ids) < needed:
+        raise BadInput(f"there are {len(ids):,} tokens, and the gate needs {needed:,}.")
+    if ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= vocabulary:
+        raise BadInput(f"token ids must be integers from 0 to {vocabulary - 1} for this model.")
+    return ids.astype(np.int32).reshape(WINDOWS, WINDOW)
+
+
+_reference = functools.partial(compute_mamba_scan, implementation="reference")
+
+
+def _function(side: Side, case: Case) -> Callable[..., Any]:
+    if side.commit:
+        raise BadInput("the gate cannot run a git revision; check that out instead.")
+    target = side.target(case)
+    return functools.partial(compute_mamba_scan, **target) if isinstance(target, dict) else target
+
+
+def _with_inputs_as(dtype: str, scan: Callable[..., Any]) -> Callable[..., Any]:
+    def rounded(x: Any, a: Any, b: Any, c: Any, delta: Any, d: Any, z: Any, **options: Any) -> Any:
+        x, b, c, delta, z = (value.astype(dtype) for value in (x, b, c, delta, z))
+        return scan(x, a, b, c, delta, d, z=z, **options)
+
+    return rounded
+
+
+def _mean_kl(reference: np.ndarray, candidate: np.ndarray) -> float:
+    """In float64, a row at a time: in float32 the divergence would drown in rounding."""
+
+    def log_softmax(logits: np.ndarray) -> np.ndarray:
+        shifted = logits.astype(np.float64) - logits.max()
+        return shifted - math.log(np.exp(shifted).sum())
+
+    pairs = zip(map(log_softmax, reference), map(log_softmax, candidate), strict=True)
+    return float(np.mean([np.exp(p) @ (p - q) for p, q in pairs]))

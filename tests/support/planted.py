@@ -1,0 +1,64 @@
+"""Scans with planted faults, for the tools that should catch them."""
+
+import os
+import signal
+import time
+
+import jax
+import jax.numpy as jnp
+
+from mamba_scan import compute_mamba_scan
+from mamba_scan._checks import canonical
+from mamba_scan._operands import Mode, zero_state
+from mamba_scan.backends import reference
+
+
+def dropped_carry(x, a, b, c, delta, d):
+    """Forgets its state every 64 steps."""
+    ids = jnp.broadcast_to(jnp.arange(x.shape[1]) // 64, x.shape[:2])
+    return compute_mamba_scan(x, a, b, c, delta, d, segment_ids=ids)
+
+
+def wrong_gradient(x, a, *rest):
+    return compute_mamba_scan(x, jax.lax.stop_gradient(a), *rest)
+
+
+def bfloat16_state(x, a, b, c, delta, d, z, delta_bias, delta_softplus, **_):
+    v, _ = canonical(dict(x=x, a=a, b=b, c=c, delta=delta, d=d, z=z, delta_bias=delta_bias))
+
+    def step(h, now):
+        h, y = reference.step(v, Mode(delta_softplus), h, now)
+        return jax.lax.reduce_precision(h, 8, 7), y
+
+    state, y = jax.lax.scan(step, zero_state(v), reference.time_major(v))
+    return y.swapaxes(0, 1), state
+
+
+def fails_when_long(x, *rest):
+    if x.shape[1] > 8:
+        raise RuntimeError("too long [/for] | me")
+    return compute_mamba_scan(x, *rest)
+
+
+def interrupted_when_long(x, *rest):
+    if x.shape[1] > 8:
+        signal.raise_signal(signal.SIGINT)
+    return compute_mamba_scan(x, *rest)
+
+
+def hoards_memory(x, *rest):
+    hoard = jnp.cumsum(jnp.broadcast_to(x.ravel()[0], (1 << 20, 1 << 20)), 0)
+    return compute_mamba_scan(x, *rest) + 0 * jnp.sort(hoard)[5, 5]
+
+
+def slow(*arrays):
+    y = compute_mamba_scan(*arrays)
+    return jax.pure_callback(lambda y: time.sleep(0.02) or y, y, y)
+
+
+def hangs(*_):
+    time.sleep(1000)
+
+
+def crashes(*_):
+    os.kill(os.getpid(), signal.SIGKILL)

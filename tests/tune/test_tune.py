@@ -1,0 +1,140 @@
+"""The tuner, with real workers and kernels. The clock is made up, so that no test is timed."""
+
+import jax
+import pytest
+
+from mamba_scan import CpuTiles, explain
+from mamba_scan._operands import Problem
+from mamba_scan.backends import cpu
+from mamba_scan.bench._worker import Worker
+from mamba_scan.tiles import Key, Table
+from mamba_scan.tiles._tuned import store, tuned_path
+from mamba_scan.tune import _track, _tune
+from tests.support import cases, machines
+
+PROBLEM = Problem(8, 70, 32, 4)
+LINE = "tune --implementation numba --shape 8,70,32,4"
+PRESENT, GOOD, BEST = CpuTiles(1, 4, 4), CpuTiles(2, 8, 8), CpuTiles(2, 16, 16)
+FAULTY = {
+    CpuTiles(4, 4, 4): "dropped_carry",
+    CpuTiles(4, 4, 8): "crashes",
+    CpuTiles(4, 8, 8): "hangs",
+}
+KEYS = [Key.of(direction, PROBLEM) for direction in ("forward", "backward")]
+
+
+@pytest.fixture
+def arrange(command, monkeypatch):
+    def arrange(milliseconds, faulty=()):
+        def candidates(device, direction, problem):
+            return {
+                tiles: tiles
+                for tiles in (*(faulty if direction == "forward" else ()), *milliseconds)
+            }
+
+        def target(track, tiles):
+            return (
+                f"tests.support.planted:{FAULTY[tiles]}" if tiles in faulty else real(track, tiles)
+            )
+
+        def call(worker, method, *arguments):
+            hanging = method == "prepare" and str(arguments[1]).endswith("hangs")
+            worker.timeout = 1 if hanging else None
+            result = real_call(worker, method, *arguments)
+            if method == "load":
+                direction[0] = "forward" if arguments[0]["mode"] == "fwd" else "backward"
+            if method == "prepare" and isinstance(arguments[1], dict):
+                held[arguments[0]] = getattr(arguments[1]["config"], direction[0])
+            return milliseconds[held[arguments[0]]] if method == "sample" else result
+
+        real, real_call, held, direction = _track.Track.target, Worker._call, {}, [None]
+        monkeypatch.setattr(_tune, "candidates", candidates)
+        monkeypatch.setattr(_track.Track, "target", target)
+        monkeypatch.setattr(Worker, "_call", call)
+        store(cpu.probe(), dict.fromkeys(KEYS, PRESENT))
+
+    return arrange
+
+
+def table():
+    return Table.read(tuned_path(cpu.probe())).entries
+
+
+def test_the_best_is_stored_and_faulty_candidates_fail_alone(arrange, command):
+    arrange({PRESENT: 3.0, GOOD: 2.0, BEST: 1.0}, FAULTY)
+    status, text, record = command(LINE)
+    assert (status, table()) == (0, dict.fromkeys(KEYS, BEST))
+    assert (
+        str(tuned_path(cpu.probe())) in text and "Remove that file" in text and "replaced" in text
+    )
+    forward, _ = record["results"]
+    assert (forward["speedup"], forward["verdict"], forward["tuning"]["timed"]) == (3, "faster", 3)
+    dropped = forward["tuning"]["dropped"]
+    assert "y is off" in dropped["4,4,4"]
+    assert "process ended" in dropped["4,4,8"] and "no answer" in dropped["4,8,8"]
+
+    source = """
+        from mamba_scan import explain
+        from tests.support import cases
+        print(explain(**cases.draw((9, 500, 32, 3))).source)
+    """
+    assert machines.run_python(source) == "tuned"
+
+
+def test_tiles_are_kept_unless_beaten_and_an_interruption_loses_no_decision(
+    arrange, command, monkeypatch
+):
+    arrange({PRESENT: 1.0, GOOD: 1.0})
+    tuned_path(cpu.probe()).unlink()
+    store(cpu.probe(), {key._replace(fill=None): PRESENT for key in KEYS})
+    real = _tune._Job._search
+
+    def search(job, *arguments):
+        if job.direction == "backward":
+            raise KeyboardInterrupt
+        return GOOD, real(job, *arguments)[1]
+
+    monkeypatch.setattr(_tune._Job, "_search", search)
+    status, _, record = command(LINE)
+    assert (status, [row["tuning"]["outcome"] for row in record["results"]]) == (130, ["kept"])
+    assert (table()[KEYS[0]], KEYS[1] in table()) == (PRESENT, False)
+
+
+def test_a_spent_budget_says_what_is_left(arrange, command):
+    arrange({PRESENT: 1.0})
+    status, text, record = command(f"{LINE} --budget 0.01")
+    assert (status, len(record["results"])) == (0, 1) and "1 entries to go" in text
+
+
+def test_an_unreadable_table_stops_the_tuner_at_once(command):
+    path = tuned_path(cpu.probe())
+    path.parent.mkdir()
+    path.write_text("{ my notes")
+    with pytest.warns(UserWarning, match="shipped tiles"):
+        status, text, _ = command(LINE)
+    assert (status, path.read_text()) == (2, "{ my notes") and "untouched" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("--budget 0", "positive"),
+        ("--shape 99999,99999,99999,16", "GB"),
+        ("--implementation pallas", "runs on tpu"),
+    ],
+)
+def test_bad_usage(command, arguments, message):
+    status, text, _ = command(f"tune {arguments}")
+    assert status == 2 and message in text
+
+
+@pytest.mark.slow
+def test_tpu_tiles_are_tuned_by_the_same_command(command):
+    from tests.support.emulation import emulated_tpu
+
+    with emulated_tpu():
+        assert command("tune --implementation pallas --shape 1,40,128,2")[0] == 0
+        found = explain(
+            **cases.draw((1, 40, 128, 2)), implementation="pallas", device=jax.devices("cpu")[0]
+        )
+    assert found.source == "tuned"
