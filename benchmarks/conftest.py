@@ -21,7 +21,8 @@ def measure(benchmark: Any) -> Callable[[str, Case], None]:
 
     def run(side: str, case: Case) -> None:
         work, entry = case.work(), Run(Side.of(side), case, Host())
-        entry.prepare(work, _parity.in_float64(work))
+        entry.host.load(work)
+        entry.prepare(_parity.in_float64(work))
         assert entry.facts["correct"], entry.facts["error"]
         benchmark.group = f"{','.join(map(str, case.shape))} {case.mode} {case.dtype}"
         benchmark.extra_info.update(entry.facts)

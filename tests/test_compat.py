@@ -79,4 +79,4 @@ def test_complex_rates_rotate(channels, states):
 def test_errors_speak_of_these_arguments(name):
     arrays = ported(ARRAYS)
     with pytest.raises(ValueError, match=rf"^{name} has shape"):
-        selective_scan_fn(**arrays | {name: arrays[name][1] if name != "D" else arrays[name][1:]})
+        selective_scan_fn(**arrays | {name: arrays[name][1] if name == "u" else arrays[name][1:]})

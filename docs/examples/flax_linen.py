@@ -1,5 +1,6 @@
 """The scan inside a Flax Linen module, which learns a running average."""
 
+from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -16,8 +17,11 @@ class SelectiveLayer(nn.Module):
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        x, z, delta = (nn.Dense(self.channels)(inputs) for _ in range(3))
-        b, c = (nn.Dense(self.states)(inputs) for _ in range(2))
+        gentle = partial(
+            nn.Dense, kernel_init=nn.initializers.normal(0.1), bias_init=nn.initializers.normal(0.5)
+        )
+        x, z, delta = (gentle(self.channels)(inputs) for _ in range(3))
+        b, c = (gentle(self.states)(inputs) for _ in range(2))
         log_rates = self.param("log_rates", nn.initializers.normal(1), (self.states, self.channels))
         y = compute_mamba_scan(x, -jnp.exp(log_rates), b, c, delta, z=z, delta_softplus=True)
         return nn.Dense(inputs.shape[-1])(y)

@@ -24,7 +24,7 @@ from jax import Array
 from mamba_scan._operands import Mode, Operands, Problem, Results
 from mamba_scan.backends import xla
 from mamba_scan.backends._unavailable import Unavailable
-from mamba_scan.tiles import DIRECTIONS, Device, TileConfig, look_up, misfit, resized_for_tpu
+from mamba_scan.tiles import DIRECTIONS, Device, TileConfig, Tiles, look_up, misfit, resized_for_tpu
 
 _KERNEL_MODULES = {"triton": "gpu", "pallas": "tpu", "numba": "cpu"}
 _DEFAULTS = {"cuda": "triton", "cpu": "numba"}
@@ -101,9 +101,6 @@ def choose(request: Request, problem: Problem, platform: str, export: bool = Fal
             resized_for_tpu(config, request.tpu_steps, request.tpu_channels),
             "argument",
         )
-    for direction in DIRECTIONS:
-        if fault := misfit(getattr(config, direction), device, direction, problem.states):
-            raise ValueError(f"implementation={name!r} cannot serve this call: {fault}")
     return Explanation(name, reason, config, source, device)
 
 
@@ -118,7 +115,7 @@ def forward(choice: Explanation, v: Operands, mode: Mode) -> Results:
         return xla.forward(v, mode)
     batch = _Batch(v)
     run = kernel_module(choice.implementation).forward
-    flat = run(jax.tree.map(batch.flatten, v), mode, choice.config.forward, choice.device)
+    flat = run(jax.tree.map(batch.flatten, v), mode, _tiles(choice, "forward", v), choice.device)
     return jax.tree.map(batch.restore, flat)
 
 
@@ -128,7 +125,19 @@ def backward(choice: Explanation, v: Operands, upstream: Results, mode: Mode) ->
     batch = _Batch(v)
     run = kernel_module(choice.implementation).backward
     flat = jax.tree.map(batch.flatten, (v, upstream))
-    return jax.tree.map(batch.restore, run(*flat, mode, choice.config.backward, choice.device))
+    return jax.tree.map(
+        batch.restore, run(*flat, mode, _tiles(choice, "backward", v), choice.device)
+    )
+
+
+def _tiles(choice: Explanation, direction: str, v: Operands) -> Tiles:
+    assert choice.device
+    tiles = getattr(choice.config, direction)
+    if fault := misfit(tiles, choice.device, direction, v.a.shape[-2]):
+        raise ValueError(
+            f"implementation={choice.implementation!r} cannot serve this call: {fault}"
+        )
+    return tiles
 
 
 def _probe(name: str, problem: Problem, platform: str) -> Device:

@@ -1,6 +1,7 @@
 """Takes samples in turn, so that whatever the machine is doing falls on all sides alike."""
 
 import contextlib
+import random
 import sys
 import tempfile
 import time
@@ -20,6 +21,7 @@ def interleave(
     *,
     failed: Callable[[K, Exception], object] | None = None,
     pause: Callable[[float], object] = time.sleep,
+    shuffle: Callable[[list[K]], object] = random.Random().shuffle,
 ) -> dict[K, list[float]]:
     """One sample from each side in each round, in milliseconds.
 
@@ -28,6 +30,7 @@ def interleave(
     """
     samples: dict[K, list[float]] = {key: [] for key in samplers}
     keys, last_ms = list(samplers), 0.0
+    shuffle(keys)  # or, under drift, the middle round would always favour the same side
     for round_ in range(rounds):
         cycle, turn = divmod(round_, len(keys) or 1)
         order = keys[turn:] + keys[:turn]

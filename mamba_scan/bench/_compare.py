@@ -11,7 +11,7 @@ from mamba_scan._files import BadInput
 from mamba_scan.bench import _parity
 from mamba_scan.bench._cases import Arrays, Case, sha256
 from mamba_scan.bench._clock import device_lock, interleave
-from mamba_scan.bench._host import Work, describe
+from mamba_scan.bench._host import describe
 from mamba_scan.bench._records import Record, Row, collect, new_record, with_progress
 from mamba_scan.bench._sides import Side, SideLike
 from mamba_scan.bench._statistics import contrast, summarise
@@ -77,8 +77,8 @@ class Run:
         self.outputs: Arrays = {}
         self.samples: list[float] = []
 
-    def prepare(self, work: Work, truth: Arrays) -> None:
-        self.host.load(work)
+    def prepare(self, truth: Arrays) -> None:
+        """On the work that the host holds."""
         self.facts |= self.host.prepare(self.key, self.side.target(self.case))
         self.outputs = self.host.outputs(self.key)
         wrong = _parity.inaccuracy(self.outputs, truth, _WRONG[self.case.dtype])
@@ -107,9 +107,11 @@ def race(runs: list[Run], case: Case, rounds: int, seed: int) -> list[Row]:
         return [_row(head, runs[0], run) | {"error": describe(error)} for run in runs[1:]]
     head["inputs_sha256"] = sha256(*work["arrays"].values())
 
-    for run in runs:
+    for i, run in enumerate(runs):
         try:
-            run.prepare(work, truth)
+            if all(run.host is not earlier.host for earlier in runs[:i]):
+                run.host.load(work)
+            run.prepare(truth)
         except Exception as error:
             run.fail(error)
     samplers = {run: functools.partial(run.host.sample, run.key) for run in runs if run.outputs}

@@ -87,7 +87,7 @@ class CpuTiles:
     def __post_init__(self) -> None:
         _check_power_of_two(self, "states", 1, 8)
         _check_power_of_two(self, "channels", 4, 64)
-        _check_power_of_two(self, "task_channels", self.channels, 1024)
+        _check_power_of_two(self, "task_channels", self.channels, 4096)
 
 
 @dataclass(frozen=True)

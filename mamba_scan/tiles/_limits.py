@@ -26,8 +26,11 @@ SCHEDULERS = 4
 """In each multiprocessor."""
 RESERVED_SHARED_BYTES = 1 << 10
 """CUDA's own, for each program."""
-VMEM_BYTES = 16 << 20
-"""All that a TPU v4 core has, and no more than later ones give a kernel by default."""
+
+
+def vmem_limit(device: Device) -> int:
+    """All that a core has up to v4. Later ones have 64 MiB or more, which XLA needs too."""
+    return (16 if device.kind.startswith(("TPU v2", "TPU v3", "TPU v4")) else 32) << 20
 
 
 def gpu_limits(family: str) -> GpuLimits:
@@ -41,7 +44,7 @@ def misfit(tiles: Tiles, device: Device, direction: str, states: int) -> str | N
         memory, needed = "shared memory", shared_bytes(tiles, direction)
         room = gpu_limits(device.family).shared_bytes - RESERVED_SHARED_BYTES
     elif isinstance(tiles, TpuTiles):
-        memory, needed, room = "VMEM", vmem_bytes(tiles, direction, states), VMEM_BYTES
+        memory, needed, room = "VMEM", vmem_bytes(tiles, direction, states), vmem_limit(device)
     else:
         return None
     if needed <= room:

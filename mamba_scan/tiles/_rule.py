@@ -62,7 +62,9 @@ def fit(tiles: Tiles, device: Device, direction: str, problem: Problem) -> Tiles
         single_step = problem.length == 1 and direction == "forward"
         return replace(tiles, steps=tiles.fewest_steps) if single_step else tiles
     channels = min(tiles.channels, max(width, 4))
-    task_channels = min(tiles.task_channels, max(width, channels))
+    # A single step streams through the state, which goes fastest in long runs.
+    longest = 4096 if problem.length == 1 and direction == "forward" else tiles.task_channels
+    task_channels = min(longest, max(width, channels))
     # Narrower backward tasks would write more partial sums than they have inputs.
     narrowest = channels if direction == "forward" else max(channels, 32)
     rows = problem.batch * problem.bands

@@ -20,6 +20,8 @@ KERNEL_VERSION = 1
 
 SHIPPED = Path(__file__).with_name("tables")
 
+_FILLS = 64, 16384  # fewer rows leave any chip nearly empty, and more fill the largest
+
 
 class Key(NamedTuple):
     """The calls that one entry holds for."""
@@ -29,11 +31,12 @@ class Key(NamedTuple):
     states: int
     """S, rounded up to a power of two."""
     fill: int | None = None
-    """B·D, rounded to a power of four; `None` holds for any."""
+    """B·D, rounded to a power of four within `_FILLS`; `None` holds for any."""
 
     @classmethod
     def of(cls, direction: str, problem: Problem) -> "Key":
-        fill = 4 ** round(math.log(max(problem.batch * problem.channels, 1), 4) + 1e-9)
+        rows = min(max(problem.batch * problem.channels, _FILLS[0]), _FILLS[1])
+        fill = 4 ** int(math.log2(rows) / 2 + 0.5)
         return cls(direction, problem.dtype, power_of_two_from(problem.states), fill)
 
 
@@ -47,7 +50,10 @@ class Table:
     kernel_version: int = KERNEL_VERSION
 
     def find(self, key: Key) -> Tiles | None:
-        return self.entries.get(key) or self.entries.get(key._replace(fill=None))
+        """The entry for this fill, or else for one next to it, or else for any."""
+        fills = (key.fill, 4 * key.fill, key.fill // 4) if key.fill else ()
+        nearby = (self.entries.get(key._replace(fill=fill)) for fill in (*fills, None))
+        return next(filter(None, nearby), None)
 
     @classmethod
     def read(cls, path: Path) -> "Table":

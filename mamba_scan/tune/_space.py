@@ -21,9 +21,9 @@ from mamba_scan.tiles import (
 
 def default_shapes(device: Device) -> list[Shape]:
     """A large and a small B·D at each state size, the most used first."""
-    rows = [(1, 1536), (1, 256)] if device.implementation == "numba" else [(8, 1536), (1, 1536)]
+    rows = [(4, 1024), (1, 256)] if device.implementation == "numba" else [(8, 1536), (1, 1536)]
     return [
-        (batch, 1024 if device.implementation == "numba" else 2048, channels, states)
+        (batch, 512 if device.implementation == "numba" else 2048, channels, states)
         for states in (16, 64, 128, 32, 8, 256, 4)
         for batch, channels in rows
     ]

@@ -136,10 +136,15 @@ class _Job:
             for key, tiles in enumerate((incumbent, challenger))
         ]
         (row,) = race(runs, self.case, ROUNDS, seed=0)
-        before_runs, after_runs = (not row[side]["error"] for side in ("before", "after"))
+        broken = incumbent in track.dropped and row["before"]["error"]
         chosen = None
-        if best is not None and after_runs and row["after_ms"] and row["after"]["correct"]:
-            wins = best != incumbent and (row["verdict"] == "faster" or not before_runs)
+        if (
+            best is not None
+            and (broken or not row["error"])
+            and not row["after"]["error"]
+            and row["after_ms"]
+        ):
+            wins = best != incumbent and (row["verdict"] == "faster" or broken)
             chosen = best if wins else incumbent
             store(self.device, {self.key: entries.get(chosen, chosen)})
         search = {

@@ -22,7 +22,9 @@ def simulate(seed, slowdown=1.0, drift=0.0, rounds=ROUNDS):
 
         return sample
 
-    samples = interleave({0: side(1), 1: side(slowdown)}, rounds, pause=lambda _: None)
+    samples = interleave(
+        {0: side(1), 1: side(slowdown)}, rounds, pause=lambda _: None, shuffle=rng.shuffle
+    )
     return contrast(samples[0], samples[1])
 
 
@@ -75,7 +77,9 @@ def test_each_side_takes_each_place_equally_often(sides):
 
 def test_the_pause_is_longer_after_a_slow_side():
     pauses = []
-    interleave({"slow": lambda: 300, "fast": lambda: 1}, 1, pause=pauses.append)
+    interleave(
+        {"slow": lambda: 300, "fast": lambda: 1}, 1, pause=pauses.append, shuffle=lambda _: None
+    )
     assert pauses[1] > 10 * pauses[0] > 0
 
 

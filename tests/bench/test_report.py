@@ -21,12 +21,11 @@ def test_a_record_with_medians_only(command):
     )
 
 
-@pytest.mark.parametrize("kind", ["bench", "check", "gate"])
-def test_stored_records_of_each_kind_still_open(command, kind):
+@pytest.mark.parametrize(("kind", "rows"), [("bench", 1), ("check", 1), ("gate", 5 + 4 + 1)])
+def test_stored_records_of_each_kind_still_open(command, kind, rows):
     path = machines.ROOT / f"tests/data/record-{kind}-v1.json"
     status, text = report(command, path, "--markdown")
-    rows = json.loads(path.read_bytes())["results"]
-    assert status == 0 and text.count("\n|") >= len(rows) + 2
+    assert status == 0 and text.count("\n|") == rows + 2
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -38,7 +37,7 @@ def test_a_file_saved_again_by_an_editor(command, tmp_path, encoding):
 @pytest.mark.parametrize(
     ("old", "new", "place"),
     [
-        ('"before_ms": 6.9,', '"before_ms": 6.9', "line 44"),
+        ('"before_ms": 6.9,', '"before_ms": 6.9', "line 49"),
         ("6.9,", '"6.9",', "$.results[2].before_ms"),
         ("6.9,", "NaN,", "$.results[2].before_ms"),
         ('"after_ms": 0.44', '"after_ms": 0', "$.results[2].after_ms"),

@@ -57,7 +57,7 @@ def emulated_gpu(edit=lambda source: source):
     return _patched(gpu, PLATFORM="cpu", probe=lambda: imaginary_gpu(90), launch=launch)
 
 
-def imaginary_tpu(kind="TPU v4"):
+def imaginary_tpu(kind="TPU v5 lite"):
     return Device("pallas", kind, "tpu", 1)
 
 

@@ -72,7 +72,11 @@ def test_one_narrow_row_still_gives_every_core_a_task():
     ("old", "new", "message"),
     [
         ("]}", "", "not valid JSON"),
-        ('"channels": 4', '"channels": 5', r"expected a power of two - at `\$.entries\[0\].tiles`"),
+        (
+            '"channels": 4',
+            '"channels": 5',
+            r"expected a power of two. - at `\$.entries\[0\].tiles`",
+        ),
         ('"channels": 4', '"lanes": 4', "lanes"),
         ('"forward"', '"sideways"', r"\$.entries\[0\].direction"),
         ('"device_kind": "', '"device_kind": "other ', "is for 'other"),

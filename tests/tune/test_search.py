@@ -37,7 +37,9 @@ def test_halving_finds_a_hidden_best_with_a_fraction_of_the_samples(direction, s
 
     def race(alive, rounds):
         samplers = {tiles: lambda tiles=tiles: sample(tiles) for tiles in alive}
-        return interleave(samplers, rounds, failed=lambda *_: None, pause=lambda _: None)
+        return interleave(
+            samplers, rounds, failed=lambda *_: None, pause=lambda _: None, shuffle=rng.shuffle
+        )
 
     (winner,) = halve(field, race, 1, 2, lambda: True)
     assert true_ms(winner) < 1.05

@@ -34,7 +34,7 @@ def probe() -> Device:
 
 
 def forward(v: Operands, mode: Mode, tiles: CpuTiles, device: Device) -> Results:
-    kernel = "step" if mode.step else "forward"
+    kernel = "step" if v.x.shape[1] == 1 else "forward"
     return Results(**_run(kernel, present(v), result_types(v, mode), mode, tiles))
 
 
@@ -76,7 +76,7 @@ def _run(
     sizes = Sizes(*inputs["x"].shape)
     types = [jax.ShapeDtypeStruct(plan.shape(name, sizes), dtype) for name, dtype in plan.outputs]
     in_place = {}
-    if direction == "step":
+    if mode.step:
         in_place[list(inputs).index("initial_state")] = list(outputs).index("final_state")
     target = library.custom_call_target(plan, host)
     run = jax.ffi.ffi_call(target, types, input_output_aliases=in_place)

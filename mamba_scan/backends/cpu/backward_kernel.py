@@ -80,8 +80,7 @@ def _load_entering(states: Scratch, chunk: Chunk, strip: Strip) -> None:
             if saved:
                 states[s] = strip.read("checkpoints", chunk.checkpoint, s)
             else:
-                given = task.has("initial_state")
-                states[s] = strip.read("initial_state", s) if given else task.zeros()
+                states[s] = strip.read_state("initial_state", s)
 
 
 class _Sums:

@@ -150,7 +150,7 @@ def _checked_buffers(plan: Plan, frame: Record) -> tuple[Sizes[Int], list[Int]]:
     require(x["rank"].equals(3), message="x has the wrong rank")
     sizes = Sizes(*(emit.load(x["dims"] + 8 * axis) for axis in range(3)))
     whole = plan.bands * (1 if plan.ragged else plan.tiles.channels)
-    length_fits = sizes.length.equals(1) if plan.mode.step else sizes.length > 0
+    length_fits = sizes.length.equals(1) if plan.direction == "step" else sizes.length > 0
     require(length_fits & (sizes.channels % whole).equals(0), message="x has a wrong shape")
     for buffer, (name, dtype) in zip(buffers, plan.inputs + plan.outputs, strict=True):
         shape = plan.shape(name, sizes)

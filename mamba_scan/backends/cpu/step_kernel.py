@@ -1,7 +1,7 @@
 """The forward kernel for a single step, as in decoding: one pass along each row of the state."""
 
 from mamba_scan.backends._shared import LOG2_E
-from mamba_scan.backends.cpu.emit import Int, loop
+from mamba_scan.backends.cpu.emit import Int, Variable, loop
 from mamba_scan.backends.cpu.functions import exp2
 from mamba_scan.backends.cpu.simd import fma
 from mamba_scan.backends.cpu.task import Chunk, Task
@@ -22,8 +22,11 @@ def step_kernel(task: Task) -> None:
         b_now, c_now = b[0, s], c[0, s]
         for strip in task.strips():
             decay = exp2(exponents[strip.index] * strip.read("a", s))
-            h = fma(decay, strip.read("initial_state", s), b_now * drives[strip.index])
-            strip.write("final_state", h, s)
+            before = Variable(strip.read_state("initial_state", s))
+            chunk.restart(Int(0), before)
+            h = fma(decay, before.value, b_now * drives[strip.index])
+            if task.has("final_state"):
+                strip.write("final_state", h, s)
             ys[strip.index] = fma(h, c_now, ys[strip.index])
 
     for strip in task.strips():

@@ -77,7 +77,7 @@ class Task:
         states = self.per_state()
         for strip in self.strips():
             for s in loop(self.plan.states):
-                states[strip.index, s] = strip.read(name, s) if self.has(name) else self.zeros()
+                states[strip.index, s] = strip.read_state(name, s)
         return states
 
 
@@ -113,7 +113,7 @@ class Chunk:
         task = self.task
         if task.has("restarts"):
             with when(task.buffers["restarts"].is_set(task.row, self.time(t))):
-                state.value = task.zeros(task.plan.pass_states)
+                state.value = task.zeros(len(state.value.rows))
 
     def load_projection(self, name: str) -> Scratch:
         """`b` or `c` in float32, by step and state."""
@@ -147,6 +147,10 @@ class Strip:
 
     def write(self, name: str, value: Floats, *index: IntLike) -> None:
         self.task.buffers[name].write(value, self.task.row, *index, lanes=self.lanes)
+
+    def read_state(self, name: str, s: Int) -> Floats:
+        """An absent state is zero."""
+        return self.read(name, s) if self.task.has(name) else self.task.zeros()
 
     def read_step(self, name: str, step: Step) -> Floats:
         return self.read(name, step.time).zero_unless(step.live)

@@ -30,7 +30,7 @@ def forward(v: Operands, mode: Mode, tiles: TpuTiles, device: Device) -> Results
     if count := bands.to_fold(v):
         folded = forward(bands.fold_operands(v, count), mode, tiles, device)
         return jax.tree.map(lambda value: bands.unfold(value, count), folded)
-    grid, types = Grid(v, mode, tiles, backward=False), result_types(v, mode)
+    grid, types = Grid(v, mode, tiles, device, backward=False), result_types(v, mode)
     outputs = grid.run(forward_kernel, forward_scratch(grid), present(v), types, INTERPRET)
     return Results(**outputs)
 
@@ -42,7 +42,7 @@ def backward(
         folded = jax.tree.map(lambda value: bands.fold(value, count), upstream)
         dv = backward(bands.fold_operands(v, count), folded, mode, tiles, device)
         return bands.unfold_gradients(dv, v, count)
-    grid = Grid(v, mode, tiles, backward=True)
+    grid = Grid(v, mode, tiles, device, backward=True)
     types = {f"grad_{name}": kind for name, kind in gradient_types(v).items()}
     inputs = present(v) | present(upstream)
     if not mode.reverse:

@@ -15,20 +15,24 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
 from mamba_scan._operands import AXES, CHUNK, FLAGS, Mode, Operands, Problem
-from mamba_scan.tiles import TpuTiles
+from mamba_scan.tiles import Device, TpuTiles
 from mamba_scan.tiles._config import TPU_LANES
+from mamba_scan.tiles._limits import vmem_limit
 
 Refs = dict[str, Any]
 
 
 class Grid:
-    def __init__(self, v: Operands, mode: Mode, tiles: TpuTiles, backward: bool) -> None:
+    def __init__(
+        self, v: Operands, mode: Mode, tiles: TpuTiles, device: Device, backward: bool
+    ) -> None:
         self.problem = problem = Problem.of(v)
         self.mode, self.downwards = mode, mode.reverse != backward
         self.channels = min(tiles.channels, problem.band_width)
         while problem.bands > 1 and problem.band_width % self.channels:
             self.channels -= TPU_LANES
         self.channel_blocks = pl.cdiv(problem.channels, self.channels)
+        self.vmem_limit = vmem_limit(device)
         self.chunks = pl.cdiv(problem.length, CHUNK)
         self.block_chunks = min(tiles.steps // CHUNK, self.chunks)
         self.time_blocks = pl.cdiv(self.chunks, self.block_chunks)
@@ -62,7 +66,10 @@ class Grid:
             out_specs=[self._block(name, kind.shape) for name, kind in made.items()],
             scratch_shapes=list(scratch.values()),
             input_output_aliases=in_place,
-            compiler_params=pltpu.CompilerParams(("parallel", "parallel", "arbitrary")),
+            compiler_params=pltpu.CompilerParams(
+                dimension_semantics=("parallel", "parallel", "arbitrary"),
+                vmem_limit_bytes=self.vmem_limit,
+            ),
             interpret=interpret,
             name=f"mamba_scan_{kernel.__name__}",
         )(*given.values())

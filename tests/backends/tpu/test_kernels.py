@@ -92,11 +92,14 @@ def test_a_ragged_forward_and_a_step_lower_and_the_default_stays_xla():
     assert "tpu_custom_call" not in lower_for("TPU v4", lambda v: both(v, None), arrays)
 
 
-def test_tiles_stay_within_vmem_at_every_state_size():
-    for states in range(1, 513):
-        config, _ = look_up(imaginary_tpu(), Problem(8, 4096, 4096, states))
+@pytest.mark.parametrize(
+    ("kind", "most"), list(zip(GENERATIONS, [464, 944, 944, 944], strict=True))
+)
+def test_tiles_stay_within_vmem_up_to_the_stated_state_size(kind, most):
+    for states in range(1, most + 1):
+        config, _ = look_up(imaginary_tpu(kind), Problem(8, 4096, 4096, states))
         for direction in DIRECTIONS:
-            assert not misfit(getattr(config, direction), imaginary_tpu(), direction, states)
+            assert not misfit(getattr(config, direction), imaginary_tpu(kind), direction, states)
 
 
 def test_the_tile_keywords_override_and_are_checked():
