@@ -24,7 +24,7 @@ from jax import Array
 from mamba_scan._operands import Mode, Operands, Problem, Results
 from mamba_scan.backends import xla
 from mamba_scan.backends._unavailable import Unavailable
-from mamba_scan.tiles import DIRECTIONS, Device, TileConfig, Tiles, look_up, misfit, resized_for_tpu
+from mamba_scan.tiles import Device, TileConfig, Tiles, look_up, misfit, resized_for_tpu
 
 _KERNEL_MODULES = {"triton": "gpu", "pallas": "tpu", "numba": "cpu"}
 _DEFAULTS = {"cuda": "triton", "cpu": "numba"}

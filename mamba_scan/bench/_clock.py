@@ -14,6 +14,8 @@ import jax
 
 K = TypeVar("K")
 
+_OWN_RANDOM = random.Random()
+
 
 def interleave(
     samplers: Mapping[K, Callable[[], float]],
@@ -21,7 +23,7 @@ def interleave(
     *,
     failed: Callable[[K, Exception], object] | None = None,
     pause: Callable[[float], object] = time.sleep,
-    shuffle: Callable[[list[K]], object] = random.Random().shuffle,
+    shuffle: Callable[[list[K]], object] = _OWN_RANDOM.shuffle,
 ) -> dict[K, list[float]]:
     """One sample from each side in each round, in milliseconds.
 

@@ -154,6 +154,7 @@ def _quality(record: Record) -> list[dict[str, str]]:
         {
             "window": str(row["window"]),
             "mean KL": _number(row.get("kl")),
+            "KL limit": _number(row.get("kl_limit")),
             "top-1 agreement": _number(row.get("top1_agreement")),
             "status": row.get("status", ""),
         }

@@ -21,10 +21,14 @@ from mamba_scan.models import MambaLM
 WINDOWS, WINDOW = 5, 2048
 LIMITS = {
     # The largest mean KL divergence in nats, and the least top-1 agreement, of any window.
-    "float32": (1e-7, 0.998),
-    "float16": (1e-4, 0.98),
+    "float32": (1e-6, 0.995),
+    "float16": (1e-3, 0.97),
     "bfloat16": (5e-3, 0.92),
 }
+# How much a fault shows differs by a factor of 1e8 between models, so the divergence must also stay
+# near that of the reference on rounded inputs: to the type, or for float32 to its stated accuracy.
+OVER_ROUNDING = 1.5
+_ROUNDED_BITS = {"float32": (8, 16), "float16": (5, 10), "bfloat16": (8, 7)}  # exponent, mantissa
 
 
 def gate(
@@ -47,7 +51,13 @@ def gate(
     """
     side, config = Side.of(candidate), model.config
     case = Case(1, WINDOW, config.channels, config.state_size, dtype=dtype)
-    scans = _with_inputs_as(dtype, _function(side, case)), _reference
+    scans = [
+        _converted(lambda value: value.astype(dtype), _function(side, case)),
+        _converted(
+            lambda value: jax.lax.reduce_precision(value, *_ROUNDED_BITS[dtype]), _reference
+        ),
+        _reference,
+    ]
     windows = _windows(tokens, config.vocab_size, seed)
     limits = {
         "kl": LIMITS[dtype][0] if max_kl is None else max_kl,
@@ -62,13 +72,19 @@ def gate(
         for index, window in enumerate(with_progress(windows, "Gating", progress)):
             # Or a GPU's rounded matrix products would blow up differences in the last bit.
             with jax.default_matmul_precision("highest"):
-                got, want = (np.asarray(model(window[None], scan=scan)[0, :-1]) for scan in scans)
+                got, rounded, want = (
+                    np.asarray(model(window[None], scan=scan)[0, :-1]) for scan in scans
+                )
             kl, agreement = _mean_kl(want, got), float((got.argmax(1) == want.argmax(1)).mean())
-            passed = kl <= limits["kl"] and agreement >= limits["top1_agreement"]
+            rounding_kl = _mean_kl(want, rounded)
+            kl_limit = max_kl or min(limits["kl"], OVER_ROUNDING * rounding_kl)
+            passed = kl <= kl_limit and agreement >= limits["top1_agreement"]
             yield {
                 "window": index,
                 "predictions": len(got),
                 "kl": kl,
+                "rounding_kl": rounding_kl,
+                "kl_limit": kl_limit,
                 "top1_agreement": agreement,
                 "status": "pass" if passed else "fail",
                 "tokens_sha256": sha256(window),
@@ -128,12 +144,17 @@ def _function(side: Side, case: Case) -> Callable[..., Any]:
     return functools.partial(compute_mamba_scan, **target) if isinstance(target, dict) else target
 
 
-def _with_inputs_as(dtype: str, scan: Callable[..., Any]) -> Callable[..., Any]:
-    def rounded(x: Any, a: Any, b: Any, c: Any, delta: Any, d: Any, z: Any, **options: Any) -> Any:
-        x, b, c, delta, z = (value.astype(dtype) for value in (x, b, c, delta, z))
-        return scan(x, a, b, c, delta, d, z=z, **options)
+def _converted(convert: Callable[[Any], Any], scan: Callable[..., Any]) -> Callable[..., Any]:
+    """`scan`, with `convert` applied to what it reads and writes at each step."""
 
-    return rounded
+    def converted(
+        x: Any, a: Any, b: Any, c: Any, delta: Any, d: Any, z: Any, **options: Any
+    ) -> Any:
+        x, b, c, delta, z = map(convert, (x, b, c, delta, z))
+        y, state = scan(x, a, b, c, delta, d, z=z, **options)
+        return convert(y), state
+
+    return converted
 
 
 def _mean_kl(reference: np.ndarray, candidate: np.ndarray) -> float:

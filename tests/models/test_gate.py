@@ -21,6 +21,15 @@ def test_a_bfloat16_state_fails(command, save):
     assert (status, record["status"]) == (1, "fail")
 
 
+def test_it_fails_too_where_the_scan_has_little_say(command, save):
+    def quiet(weights):
+        return {k: v / 100 if "x_proj" in k else v for k, v in weights.items()}
+
+    fault = "gate --implementation tests.support.planted:bfloat16_state --model"
+    status, _, record = command(fault, save(quiet))
+    assert status == 1 and record["summary"]["kl"]["max"] < record["config"]["limits"]["kl"]
+
+
 def test_a_narrow_type_with_the_users_tokens(command, save, tmp_path):
     np.save(tmp_path / "ids.npy", np.arange(11_000) ** 2 % 47)
     status, _, record = command(
