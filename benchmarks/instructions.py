@@ -4,11 +4,11 @@ python -m benchmarks.instructions [sm_90] [bfloat16]
 """
 
 import argparse
-from dataclasses import astuple
 
 from mamba_scan._operands import Problem
 from mamba_scan.backends.gpu import resources
 from mamba_scan.bench import DTYPES
+from mamba_scan.bench._sides import spell
 from mamba_scan.tiles import DIRECTIONS, Device, look_up
 from mamba_scan.tiles._limits import GPU_LIMITS
 
@@ -36,7 +36,7 @@ def main() -> None:
         for direction in DIRECTIONS:
             tiles = getattr(config, direction)
             found = resources.count(device, direction, tiles, shape, options.dtype, gated)
-            name, spelled = f"{states}{', gated' * gated}", ",".join(map(str, astuple(tiles)))
+            name, spelled = f"{states}{', gated' * gated}", spell(tiles)
             print(
                 f"| {name} | {direction} | {spelled} "
                 f"| {found.instructions:.1f} | {found.spills:.2g} | {found.registers} "

@@ -6,6 +6,7 @@ package but its public functions, and exchanges only built-in types and NumPy ar
 
 import functools
 import pkgutil
+import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -16,7 +17,7 @@ import jax
 import numpy as np
 import psutil
 
-_SHORTEST_SAMPLE = 2e-3  # seconds; a faster call is repeated to fill it
+_SHORTEST_BATCH = 2e-3  # seconds; a faster call is repeated to fill it
 _SLOW_CALL = 0.5  # seconds; a cold start is lost in such a call, so none is discarded
 _POSITIONAL = ("state", "x", "a", "b", "c", "delta", "d")
 
@@ -146,12 +147,13 @@ class Host:
     def outputs(self, key: Any) -> dict[str, np.ndarray]:
         return self.programs[key].outputs()
 
-    def sample(self, key: Any) -> float:
-        """The milliseconds of one call, after a discarded one."""
+    def sample(self, key: Any, seconds: float = 0.025) -> float:
+        """The milliseconds of one call: after a discarded one, the median over about `seconds`."""
         if self.seconds.get(key, 0) < _SLOW_CALL:
             self.seconds[key] = self._time(key, 1)
-        calls = max(1, round(_SHORTEST_SAMPLE / self.seconds[key]))
-        return 1e3 * self._time(key, calls)
+        calls = max(1, round(_SHORTEST_BATCH / self.seconds[key]))
+        batches = max(1, round(seconds / (calls * self.seconds[key])))
+        return 1e3 * statistics.median(self._time(key, calls) for _ in range(batches))
 
     def kernel_ms(self, key: Any) -> float | None:
         return self.programs[key].kernel_ms()

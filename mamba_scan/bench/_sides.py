@@ -15,7 +15,7 @@ import subprocess
 import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,7 @@ from mamba_scan.backends import IMPLEMENTATIONS, Request, choose, lowering_platf
 from mamba_scan.bench._cases import Case
 from mamba_scan.bench._host import Host, describe
 from mamba_scan.bench._worker import Worker
-from mamba_scan.tiles import TILE_TYPES, Table, look_up
+from mamba_scan.tiles import TILE_TYPES, Table, Tiles, look_up
 
 SideLike = str | TileConfig | Callable[..., Any]
 
@@ -44,7 +44,9 @@ class Side:
         """Raises `BadInput` for a side that could run no case at all."""
         if isinstance(side, TileConfig):
             parsed = cls(
-                f"{side.implementation}@{side.forward}/{side.backward}", side.implementation, side
+                f"{side.implementation}@{spell(side.forward)}/{spell(side.backward)}",
+                side.implementation,
+                side,
             )
         elif isinstance(side, str):
             parsed = _parse(side)
@@ -102,6 +104,10 @@ class Side:
                 zipfile.ZipFile(io.BytesIO(archive)).extractall(folder)
                 host = Worker(folder)
             yield stack.enter_context(contextlib.closing(host))
+
+
+def spell(tiles: Tiles) -> str:
+    return ",".join(map(str, astuple(tiles)))
 
 
 def git(*arguments: str) -> bytes:

@@ -14,6 +14,7 @@ from mamba_scan.tiles import Device, GpuTiles, Tiles
 
 HANG_SECONDS = 120.0
 _MOST_WORKERS = 8
+_HEAT_SAMPLE = 0.005  # seconds
 
 
 class Track:
@@ -38,9 +39,9 @@ class Track:
         self, case: Case, configs: dict[Tiles, TileConfig], has_time: Callable[[], bool]
     ) -> list[Tiles]:
         """Compiles candidates in parallel while there is time. Returns those that pass parity."""
-        self.configs, self.work = configs, case.work()
+        self.configs = configs
         self.places: dict[Tiles, int] = {}
-        self.holding: dict[Any, set[Tiles]] = {}
+        self.move_to(case)
         waiting = iter(configs)
         threads = concurrent.futures.ThreadPoolExecutor(self.count + 1)
         try:
@@ -51,6 +52,11 @@ class Track:
             list(waiting)  # on Ctrl-C, no thread takes another
             threads.shutdown(wait=False)
         return [tiles for tiles in configs if tiles in self.places]
+
+    def move_to(self, case: Case) -> None:
+        """Later races are on this case."""
+        self.work = case.work()
+        self.holding: dict[Any, set[Tiles]] = {}
 
     def race(self, candidates: list[Tiles], rounds: int) -> dict[Tiles, list[float]]:
         samplers = {tiles: functools.partial(self._sample, tiles) for tiles in candidates}
@@ -82,7 +88,7 @@ class Track:
                 return
 
     def _sample(self, tiles: Tiles) -> float:
-        return self._ready(tiles, self.places[tiles]).sample(tiles)
+        return self._ready(tiles, self.places[tiles]).sample(tiles, _HEAT_SAMPLE)
 
     def _ready(self, tiles: Tiles, index: int) -> Any:
         """The host, with this candidate compiled: again, if another one has killed it since."""

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 import jax
@@ -14,7 +14,7 @@ from mamba_scan._operands import CHUNK, Shape
 from mamba_scan.bench import DTYPES, ROUNDS, Case, device_lock
 from mamba_scan.bench._compare import Run, race
 from mamba_scan.bench._records import Record, Row, collect, new_record, with_progress
-from mamba_scan.bench._sides import Side
+from mamba_scan.bench._sides import Side, spell
 from mamba_scan.tiles import Device, Key, TileConfig, Tiles, look_up
 from mamba_scan.tiles._tuned import store, tuned_path, tuned_table
 from mamba_scan.tune._search import halve
@@ -128,7 +128,7 @@ class _Job:
         challenger = incumbent if best is None else best
         runs = [
             Run(
-                Side(_spell(tiles), present.implementation, configs[tiles]),
+                Side(spell(tiles), present.implementation, configs[tiles]),
                 self.case,
                 track.host(),
                 key,
@@ -153,7 +153,7 @@ class _Job:
             "outcome": "undecided" if not chosen else "kept" if chosen == incumbent else "replaced",
             "candidates": len(configs),
             "timed": timed,
-            "dropped": {_spell(tiles): reason for tiles, reason in track.dropped.items()},
+            "dropped": {spell(tiles): reason for tiles, reason in track.dropped.items()},
         }
         return row | {"tuning": search}
 
@@ -175,11 +175,7 @@ class _Job:
             entered = track.enter(heat, configs, functools.partial(within, 0.45))
             alive = halve(entered, track.race, _FINALISTS, 2, functools.partial(within, 0.6))
             if heat != case:
-                alive = track.enter(case, {tiles: configs[tiles] for tiles in alive}, lambda: True)
+                track.move_to(case)
             return next(iter(halve(alive, track.race, 1, 4, lambda: False)), None), len(entered)
         except (MemoryError, jax.errors.JaxRuntimeError):
             return None, 0
-
-
-def _spell(tiles: Tiles) -> str:
-    return ",".join(map(str, astuple(tiles)))
