@@ -10,8 +10,7 @@ import sys
 from pathlib import Path
 
 _SECONDS = 470
-# Importing this package first lets jax-triton use Triton 3.6.
-_MAIN = [sys.executable, "-c", "import benchmarks, mamba_scan.__main__"]
+_MAIN = [sys.executable, "-m", "mamba_scan"]
 
 
 def stages(folder: Path) -> dict[str, list[str]]:
@@ -50,7 +49,11 @@ def main() -> int:
     if unknown := set(options.names) - commands.keys():
         parser.error(f"there is no stage {min(unknown)!r}")
     folder.mkdir(parents=True, exist_ok=True)
+    # Importing this package lets jax-triton use Triton 3.6, and worker processes need that too.
+    (folder / "sitecustomize.py").write_text("import benchmarks\n")
+    paths = [folder, Path(__file__).parents[1], *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(str, paths)),
         "MAMBA_SCAN_TUNING_DIR": str(folder / "tables"),
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
     }

@@ -60,6 +60,11 @@ class _Call:
     def is_backward(self) -> bool:
         return "y" in self.inputs
 
+    @property
+    def saving(self) -> "_Call":
+        """The same forward, made to be differentiated: its last output is the checkpoints."""
+        return replace(self, mode=replace(self.mode, checkpoints=True, step=False))
+
     def named(self, values: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.inputs, values, strict=False))
 
@@ -186,7 +191,8 @@ ad.primitive_jvps[kernel_p] = lambda *args, call, partitioned: _jvp(call.run_as_
 def _tangent(*values: Array, call: _Call, moving: tuple[str, ...]) -> list[Array]:
     count = len(call.inputs)
     tangents = dict(zip(moving, values[count + 1 :], strict=True))
-    return _jvp(call.run_as_xla, values[:count], [tangents.get(name) for name in call.inputs])[1]
+    in_order = [tangents.get(name) for name in call.inputs]
+    return _jvp(call.saving.run_as_xla, values[:count], in_order)[1][:-1]
 
 
 def _transpose_tangent(
@@ -235,8 +241,7 @@ def _differentiable(call: _Call, *values: Array) -> list[Array]:
 def _linearise(
     call: _Call, primals: Sequence[Array], tangents: Sequence[Any]
 ) -> tuple[list[Array], list[Array]]:
-    saving = replace(call, mode=replace(call.mode, checkpoints=True, step=False))
-    *outputs, checkpoints = _launch(saving, *primals)
+    *outputs, checkpoints = _launch(call.saving, *primals)
     moving = {name: t for name, t in call.named(tangents).items() if type(t) is not SymbolicZero}
     return outputs, tangent_p.bind(
         *primals, checkpoints, *moving.values(), call=call, moving=tuple(moving)

@@ -116,6 +116,20 @@ def test_awkward_layouts_are_still_right(kinds, specs):
     assert_close(got, jax.jit(grad(compute_mamba_scan))(*arguments))
 
 
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=lambda kind: kind.name)
+def test_a_shard_map_over_some_axes_only(kind):
+    mesh, rows = make_mesh((kind, kind)), P("rows")
+    specs = (rows, P(), rows, rows, rows, P())
+    f = jax.shard_map(
+        compute_mamba_scan, mesh=mesh, in_specs=specs, out_specs=rows, axis_names={"rows"}
+    )
+    with jax.set_mesh(mesh):
+        arguments = place(mesh, ARGUMENTS, SPECS)
+        program = jax.jit(grad(f)).lower(*arguments).compile()
+    assert_close(program(*arguments), unsharded("grad"))
+    assert programs.kernel_inputs(program) == {SHARD if kind == EXPLICIT else (2, 35, 8)}
+
+
 def specs_of(arrays, rows, time, channels):
     per_step = dict.fromkeys(("b", "c", "mask", "segment_ids"), P(rows, time))
     wide = dict.fromkeys(("x", "delta", "z"), P(rows, time, channels))
@@ -134,10 +148,13 @@ def with_gradients(scan):
 
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=lambda kind: kind.name)
-@pytest.mark.parametrize("groups", [(4, 1), (2, 3)], ids=str)
-def test_channel_shards_respect_groups_with_every_option(kind, groups):
+@pytest.mark.parametrize(("groups", "shards"), [((4, 1), 4), ((2, 3), 4), ((4, 3), 2)], ids=str)
+def test_channel_shards_respect_groups_with_every_option(kind, groups, shards):
     arrays = cases.draw((2, 35, 24, 3), cases.EVERYTHING, groups=groups, softplus=True)
-    mesh, options = make_mesh((kind, kind), (1, 4)), {"delta_softplus": True, "reverse": True}
+    mesh, options = (
+        make_mesh((kind, kind), (4 // shards, shards)),
+        {"delta_softplus": True, "reverse": True},
+    )
     specs = (specs_of(arrays, "rows", None, "channels"), WIDE, WIDE)
     if groups[0] == 4:
         specs[0]["b"] = WIDE
@@ -146,7 +163,7 @@ def test_channel_shards_respect_groups_with_every_option(kind, groups):
     with jax.set_mesh(mesh):
         program = run.lower(*arguments).compile()
     cases.assert_accurate(program(*arguments), cases.expected(arrays, **options))
-    assert programs.kernel_inputs(program) == {(2, 35, 6)}
+    assert programs.kernel_inputs(program) == {(shards // 2, 35, 24 // shards)}
     assert programs.collectives(program) == {"all-reduce"}
 
 

@@ -12,8 +12,8 @@ Steps = dict[str, Array]
 
 
 def forward(v: Operands, mode: Mode) -> Results:
-    state = zero_state(v) if v.initial_state is None else v.initial_state
-    state, y = jax.lax.scan(partial(step, v, mode), state, time_major(v), reverse=mode.reverse)
+    advance = partial(step, v, mode)
+    state, y = jax.lax.scan(advance, first_state(v), time_major(v), reverse=mode.reverse)
     return Results(jnp.moveaxis(y, 0, -2), state if mode.final_state else None)
 
 
@@ -48,6 +48,10 @@ def step(v: Operands, mode: Mode, h: Array, now: Steps) -> tuple[Array, Array]:
     if "z" in now:
         y = y * jax.nn.silu(read("z"))
     return h, masked(y).astype(now["x"].dtype)
+
+
+def first_state(v: Operands) -> Array:
+    return zero_state(v) if v.initial_state is None else v.initial_state
 
 
 def time_major(v: Operands) -> Steps:

@@ -22,21 +22,24 @@ from mamba_scan._operands import (
     present,
     zero_state,
 )
-from mamba_scan.backends.reference import Steps, step, time_major
+from mamba_scan.backends import reference
+from mamba_scan.backends.reference import Steps, first_state, step, time_major
 
 
 def forward(v: Operands, mode: Mode) -> Results:
+    if not mode.checkpoints:
+        return reference.forward(v, mode)
     chunks = _Chunks(v)
 
     @partial(jax.checkpoint, prevent_cse=False)
-    def advance(state: Array, steps: Steps) -> tuple[Array, tuple[Array, Array | None]]:
+    def advance(state: Array, steps: Steps) -> tuple[Array, tuple[Array, Array]]:
         after, y = _scan_chunk(v, mode, state, steps)
-        return after, (y, state if mode.checkpoints else None)
+        return after, (y, state)
 
-    state, (y, entering) = jax.lax.scan(advance, _first(v), chunks.inputs(), reverse=mode.reverse)
-    checkpoints = None
-    if entering is not None:
-        checkpoints = jnp.moveaxis(entering[:-1] if mode.reverse else entering[1:], 0, -3)
+    state, (y, entering) = jax.lax.scan(
+        advance, first_state(v), chunks.inputs(), reverse=mode.reverse
+    )
+    checkpoints = jnp.moveaxis(entering[:-1] if mode.reverse else entering[1:], 0, -3)
     return Results(chunks.join(y), state if mode.final_state else None, checkpoints)
 
 
@@ -62,7 +65,7 @@ def backward(v: Operands, upstream: Results, mode: Mode) -> Operands:
         dweights, dstate, dvalues = jax.vjp(replay, weights, state, values)[1]((dstate, dy))
         return (dstate, jax.tree.map(jnp.add, sums, dweights)), dvalues
 
-    entering = [_first(v)[None], jnp.moveaxis(upstream.checkpoints, -3, 0)]
+    entering = [first_state(v)[None], jnp.moveaxis(upstream.checkpoints, -3, 0)]
     dfinal = zero_state(v) if upstream.final_state is None else upstream.final_state
     (dinitial, dweights), dvalues = jax.lax.scan(
         retreat,
@@ -76,10 +79,6 @@ def backward(v: Operands, upstream: Results, mode: Mode) -> Operands:
     )
     gradients = dweights | jax.tree.map(chunks.join, dvalues) | {"initial_state": dinitial}
     return Operands(**{name: gradients[name] for name in types})
-
-
-def _first(v: Operands) -> Array:
-    return zero_state(v) if v.initial_state is None else v.initial_state
 
 
 def _scan_chunk(v: Operands, mode: Mode, state: Array, steps: Steps) -> tuple[Array, Array]:

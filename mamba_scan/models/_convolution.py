@@ -27,7 +27,8 @@ def delayed(
         restarts = extended(find_restarts(segment_ids, live, reverse=False), False)
 
     at = jnp.broadcast_to(jnp.arange(depth, depth + length + 1), (len(x), length + 1))
-    crossed, taps = jnp.zeros_like(at, bool), []
+    crossed = jnp.zeros_like(at, bool)
+    taps: list[Array] = []
     for lag in range(1, depth + 1):
         if restarts is not None:
             crossed |= jnp.take_along_axis(restarts, at, 1)

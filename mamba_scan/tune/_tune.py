@@ -125,27 +125,12 @@ class _Job:
         }
         best, timed = self._search(track, configs, seconds)
 
-        challenger = incumbent if best is None else best
-        runs = [
-            Run(
-                Side(spell(tiles), present.implementation, configs[tiles]),
-                self.case,
-                track.host(),
-                key,
-            )
-            for key, tiles in enumerate((incumbent, challenger))
-        ]
+        finalists = incumbent, best or incumbent
+        sides = [Side(spell(tiles), present.implementation, configs[tiles]) for tiles in finalists]
+        runs = [Run(side, self.case, track.host(), key) for key, side in enumerate(sides)]
         (row,) = race(runs, self.case, ROUNDS, seed=0)
-        broken = incumbent in track.dropped and row["before"]["error"]
-        chosen = None
-        if (
-            best is not None
-            and (broken or not row["error"])
-            and not row["after"]["error"]
-            and row["after_ms"]
-        ):
-            wins = best != incumbent and (row["verdict"] == "faster" or broken)
-            chosen = best if wins else incumbent
+        chosen = best and _decide(row, incumbent, best, incumbent in track.dropped)
+        if chosen:
             store(self.device, {self.key: entries.get(chosen, chosen)})
         search = {
             "key": self.key._asdict(),
@@ -179,3 +164,11 @@ class _Job:
             return next(iter(halve(alive, track.race, 1, 4, lambda: False)), None), len(entered)
         except (MemoryError, jax.errors.JaxRuntimeError):
             return None, 0
+
+
+def _decide(row: Row, incumbent: Tiles, challenger: Tiles, incumbent_failed: bool) -> Tiles | None:
+    """From their A/B. Tiles that fail both there and in the search give way without a verdict."""
+    if not row["error"]:
+        return challenger if row["verdict"] == "faster" else incumbent
+    challenger_ran = row["after_ms"] and not row["after"]["error"]
+    return challenger if incumbent_failed and challenger_ran else None

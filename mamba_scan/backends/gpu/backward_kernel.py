@@ -104,24 +104,14 @@ def mamba_scan_backward(
     next_checkpoint = staging.allocate(1, plan.tiles.states, plan.tiles.channels)
 
     last_chunk = (program.end - 1) // CHUNK * CHUNK
-    staging.put(
-        next_checkpoint, 0, _checkpoint(checkpoints, initial_state, program, last_chunk, plan)
-    )
+    last_checkpoint = _checkpoint(checkpoints, initial_state, program, last_chunk, plan)
+    staging.put(next_checkpoint, 0, last_checkpoint)
     for i in range(slots):
         # Slots past the end of the sequence start out with the chunk before.
         first = last_chunk + i * steps
         first = gl.where(first < program.end, first, first - CHUNK)
-        _stage(
-            staged,
-            i,
-            _fetch(x, b, c, delta, z, dy, mask, program, first, plan),
-            z,
-            bias,
-            mask,
-            program,
-            first,
-            plan,
-        )
+        fetched = _fetch(x, b, c, delta, z, dy, mask, program, first, plan)
+        _stage(staged, i, fetched, z, bias, mask, program, first, plan)
 
     g = split.entering(dfinal, local, decay, program, plan)
     da = gl.zeros_like(rate)
@@ -137,10 +127,7 @@ def mamba_scan_backward(
         upcoming = _checkpoint(checkpoints, initial_state, program, chunk - CHUNK, plan)
         for i in range(last_slot):
             staging.put(entering, i, state)
-            for t in gl.static_range(steps):
-                kept = gl.exp2(per_channel(staged.dt, i, t, plan) * rate)
-                added = per_state(staged.b, i, t, plan) * per_channel(staged.drive, i, t, plan)
-                state = advanced(state, kept, added, restarts, chunk_restarting >> i * steps, t)
+            state = _sweep(state, rate, staged, i, restarts, chunk_restarting >> i * steps, plan)
         staging.put(entering, last_slot, state)
         staging.put(next_checkpoint, 0, upcoming)
 
@@ -150,17 +137,7 @@ def mamba_scan_backward(
             live, restarting = chunk_live >> slot * steps, chunk_restarting >> slot * steps
 
             h = staging.get(entering, slot, rate)
-            decays, remains, dc_parts, y_parts = (), (), (), ()
-            for t in gl.static_range(steps):
-                decays += (gl.exp2(per_channel(staged.dt, slot, t, plan) * rate),)
-                remains += (restarted(decays[t] * h, restarts, restarting, t),)
-                added = per_state(staged.b, slot, t, plan) * per_channel(
-                    staged.drive, slot, t, plan
-                )
-                h = remains[t] + added
-                dc_parts += (dot_own_channels(h, per_channel(staged.dy, slot, t, plan), plan),)
-                if z is not None:
-                    y_parts += (dot_own_states(h, per_state(staged.c, slot, t, plan), plan),)
+            tape, dc_parts, y_parts = _replay(h, rate, staged, slot, restarts, restarting, plan)
             dc = over_threads(dc_parts, summing_channels(plan))
             store_states(grad_c, masked(dc, mask, live, plan), program, start, plan)
             if z is not None:
@@ -172,17 +149,8 @@ def mamba_scan_backward(
             staging.barrier()  # or the loads above stay in registers for the walk back, and spill
             ahead = _fetch(x, b, c, delta, z, dy, mask, program, start - CHUNK, plan)
 
-            db_parts, ddrive_parts, ddt_parts = (), (), ()
-            for t in gl.static_range(steps - 1, -1, -1):
-                g += per_state(staged.c, slot, t, plan) * per_channel(staged.dy, slot, t, plan)
-                db_part = dot_own_channels(g, per_channel(staged.drive, slot, t, plan), plan)
-                ddrive_part = dot_own_states(g, per_state(staged.b, slot, t, plan), plan)
-                dexponent = g * remains[t]
-                da += dexponent * per_channel(staged.dt, slot, t, plan)
-                g = restarted(g * decays[t], restarts, restarting, t)
-                db_parts = (db_part,) + db_parts
-                ddrive_parts = (ddrive_part,) + ddrive_parts
-                ddt_parts = (dot_own_states(dexponent, rate, plan),) + ddt_parts
+            g, da, parts = _walk_back(g, da, tape, rate, staged, slot, restarts, restarting, plan)
+            db_parts, ddrive_parts, ddt_parts = parts
             db = over_threads(db_parts, summing_channels(plan))
             store_states(grad_b, masked(db, mask, live, plan), program, start, plan)
 
@@ -211,6 +179,75 @@ def mamba_scan_backward(
     if initial_state is not None:
         if program.begin == 0:
             store_patch(grad_initial_state, program.row, g, program, plan)
+
+
+@gluon.jit
+def _sweep(
+    h: Tensor,
+    rate: Tensor,
+    staged: Staged,
+    slot: Tensor,
+    restarts: Tensor,
+    restarting: Tensor,
+    plan: gl.constexpr,
+) -> Tensor:
+    """The state after a window."""
+    steps: gl.constexpr = plan.tiles.steps
+    for t in gl.static_range(steps):
+        decay = gl.exp2(per_channel(staged.dt, slot, t, plan) * rate)
+        added = per_state(staged.b, slot, t, plan) * per_channel(staged.drive, slot, t, plan)
+        h = advanced(h, decay, added, restarts, restarting, t)
+    return h
+
+
+@gluon.jit
+def _replay(
+    h: Tensor,
+    rate: Tensor,
+    staged: Staged,
+    slot: Tensor,
+    restarts: Tensor,
+    restarting: Tensor,
+    plan: gl.constexpr,
+) -> tuple[gl.tuple, ...]:
+    """The tape, and each thread's parts of dc and y. Only a gate needs y; else it is dropped."""
+    tape, dc_parts, y_parts = (), (), ()
+    steps: gl.constexpr = plan.tiles.steps
+    for t in gl.static_range(steps):
+        decay = gl.exp2(per_channel(staged.dt, slot, t, plan) * rate)
+        remains = restarted(decay * h, restarts, restarting, t)
+        h = remains + per_state(staged.b, slot, t, plan) * per_channel(staged.drive, slot, t, plan)
+        tape += ((decay, remains),)
+        dc_parts += (dot_own_channels(h, per_channel(staged.dy, slot, t, plan), plan),)
+        y_parts += (dot_own_states(h, per_state(staged.c, slot, t, plan), plan),)
+    return tape, dc_parts, y_parts
+
+
+@gluon.jit
+def _walk_back(
+    g: Tensor,
+    da: Tensor,
+    tape: gl.tuple,
+    rate: Tensor,
+    staged: Staged,
+    slot: Tensor,
+    restarts: Tensor,
+    restarting: Tensor,
+    plan: gl.constexpr,
+) -> tuple[Tensor, Tensor, gl.tuple]:
+    """`g` before the window, the running `da`, and each thread's parts of db, ddrive and ddt."""
+    db, ddrive, ddt = (), (), ()
+    steps: gl.constexpr = plan.tiles.steps
+    for t in gl.static_range(steps - 1, -1, -1):
+        decay, remains = tape[t]
+        g += per_state(staged.c, slot, t, plan) * per_channel(staged.dy, slot, t, plan)
+        db = (dot_own_channels(g, per_channel(staged.drive, slot, t, plan), plan),) + db
+        ddrive = (dot_own_states(g, per_state(staged.b, slot, t, plan), plan),) + ddrive
+        dexponent = g * remains
+        da += dexponent * per_channel(staged.dt, slot, t, plan)
+        g = restarted(g * decay, restarts, restarting, t)
+        ddt = (dot_own_states(dexponent, rate, plan),) + ddt
+    return g, da, (db, ddrive, ddt)
 
 
 @gluon.jit
