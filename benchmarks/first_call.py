@@ -6,7 +6,7 @@ import sys
 import tempfile
 
 _PROGRAM = """
-import time, jax, benchmarks, mamba_scan
+import re, time, jax, benchmarks, mamba_scan
 from mamba_scan.bench import Case
 arrays = Case(8, 2048, 1536, 16).work()["arrays"]
 gradient = jax.jit(jax.value_and_grad(lambda v: mamba_scan.compute_mamba_scan(**v).sum()))
@@ -21,7 +21,7 @@ from mamba_scan.backends.gpu.resources import assemble
 from tests.support import emulation, programs
 with emulation.offline_gpu(90):
     for ptx in programs.launched_ptx(programs.lower_for_cuda(gradient, arrays)):
-        assemble(ptx, 90)
+        assemble(re.sub(r"[.]loc\\s.*", "", ptx), 90)
 """
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ def plot(records: Sequence[Record], path: str | Path) -> None:
     ]
     if not timed:
         raise BadInput("these records hold no timings to plot.")
-    heights = [max(4.0, 1.2 + 0.22 * len(rows)) for _, rows in timed]
+    heights = [max(5.0, 1.2 + 0.22 * len(rows)) for _, rows in timed]
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):
         figure = Figure(figsize=(14, sum(heights)), layout="constrained")
         parts = figure.subfigures(len(timed), squeeze=False, height_ratios=heights)
@@ -62,7 +62,7 @@ def _time_by_state(axes: Axes, rows: list[Row]) -> None:
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(_PLAIN)
         axis.set_minor_formatter(NullFormatter())
-    axes.legend(fontsize=7)
+    axes.legend(fontsize=7, loc="upper center", bbox_to_anchor=(0.5, -0.18), frameon=False)
 
 
 def _speedup_by_shape(axes: Axes, rows: list[Row]) -> None:
