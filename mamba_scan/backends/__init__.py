@@ -73,7 +73,7 @@ def kernel_module(implementation: str) -> ModuleType:
 
 def lowering_platform(device: Any = None) -> str:
     """The name that lowering gives a device's platform, where "gpu" is "cuda" or "rocm"."""
-    device = device or jax.config.jax_default_device or jax.default_backend()
+    device = device or jax.default_device.value or jax.default_backend()
     platform = device if isinstance(device, str) else device.platform
     if platform != "gpu":
         return platform
