@@ -167,6 +167,12 @@ def test_groups_are_runs_of_channels(implementation, width):
 
 @pytest.mark.parametrize("mapped", [False, True], ids=["batched", "vmap"])
 def test_more_rows_than_a_grid_axis_holds(implementation, mapped):
+    if (
+        implementation == "pallas"
+        and jax.default_backend() != "tpu"
+        and jax.__version_info__ < (0, 12)
+    ):
+        pytest.skip("this interpreter takes time quadratic in the grid")
     arrays = Unit(implementation, 8, 1).arrays([1])
     a = arrays.pop("a")
     rows = {name: np.broadcast_to(v, (70_000, *v.shape[1:])) for name, v in arrays.items()}

@@ -42,7 +42,7 @@ def fails_when_long(x, *rest):
 
 def interrupted_when_long(x, *rest):
     if x.shape[1] > 8:
-        signal.raise_signal(signal.SIGINT)
+        raise KeyboardInterrupt
     return compute_mamba_scan(x, *rest)
 
 
