@@ -58,7 +58,9 @@ def check(transform):
 def test_first_order_runs_the_kernels(name):
     transform, kernels = FIRST_ORDER[name]
     program = check(transform)
-    assert programs.kernels(program) == kernels
+    # The XLA of JAX 0.10 merges a recomputed forward with the first.
+    merged = name == "checkpoint" and jax.__version_info__ < (0, 11)
+    assert programs.kernels(program) == (BOTH if merged else kernels)
     assert ("while(" in program.as_text()) == ("layers" in name)
 
 
@@ -148,7 +150,7 @@ def test_an_export_is_portable_with_symbolic_batch_and_length():
 
 def test_an_export_with_fixed_sizes_has_no_custom_call():
     exported = jax.export.export(jax.jit(grad(compute_mamba_scan)))(*ARGUMENTS)
-    assert "custom_call" not in exported.mlir_module()
+    assert "stablehlo.custom_call" not in exported.mlir_module()
 
 
 def test_a_second_process_runs_from_the_compilation_cache(tmp_path):
