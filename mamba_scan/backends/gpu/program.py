@@ -258,7 +258,8 @@ def masked(window: Tensor, mask: Tensor, live: Tensor, plan: gl.constexpr) -> Te
     """In float32, with zero at the steps whose bit in `live` is not set, if there is a mask."""
     value = window.to(gl.float32)
     if mask is not None:
-        value = gl.where((live >> _positions(0, value.type.layout, plan)) & 1 != 0, value, 0.0)
+        layout: gl.constexpr = value.type.layout
+        value = gl.where((live >> _positions(0, layout, plan)) & 1 != 0, value, 0.0)
     return value
 
 
