@@ -33,7 +33,7 @@ def test_every_entry_assembles_within_shared_memory(family, key, tiles):
     found = resources.count(device, key.direction, tiles, shape, key.dtype, gated=True)
     room = GPU_LIMITS[family].shared_bytes - RESERVED_SHARED_BYTES
     assert found.shared_bytes <= shared_bytes(tiles, key.direction) <= room
-    assert found.warps_per_scheduler >= 1
+    assert found.warps_per_scheduler > 0, "no program fits on a multiprocessor"
     assert found.opcodes["MUFU"] >= (1 if key.direction == "forward" else 1.75), (
         "missed the hot loop"
     )

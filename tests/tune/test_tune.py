@@ -133,7 +133,7 @@ def test_tpu_tiles_are_tuned_by_the_same_command(command):
     from tests.support.emulation import emulated_tpu
 
     with emulated_tpu():
-        assert command("tune --implementation pallas --shape 1,40,128,2")[0] == 0
+        assert command("tune --implementation pallas --shape 1,40,128,2 --dtype float32")[0] == 0
         found = explain(
             **cases.draw((1, 40, 128, 2)), implementation="pallas", device=jax.devices("cpu")[0]
         )
