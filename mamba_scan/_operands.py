@@ -139,5 +139,26 @@ def gradient_types(v: Operands) -> dict[str, jax.ShapeDtypeStruct]:
     }
 
 
-def zero_state(v: Operands) -> Array:
-    return jnp.zeros_like(v.x, v.a.dtype, shape=(*v.x.shape[:-2], *v.a.shape[-2:]))
+def per_step(v: Operands) -> dict[str, Array]:
+    """The operands that change with time."""
+    return {name: value for name, value in present(v).items() if "l" in AXES[name]}
+
+
+def state_or_zero(v: Operands, state: Array | None) -> Array:
+    shape = (*v.x.shape[:-2], *v.a.shape[-2:])
+    return jnp.zeros_like(v.x, v.a.dtype, shape) if state is None else state
+
+
+def zero_where_masked(value: Array, mask: Array | None) -> Array:
+    """Selected, not multiplied, so that a NaN at a masked step reaches nothing."""
+    if mask is None:
+        return value
+    return jnp.where(jnp.expand_dims(mask, range(mask.ndim, value.ndim)), value, 0)
+
+
+def step_size(v: Operands, mode: Mode) -> Array:
+    """dt at every step: zero at those that are masked."""
+    dt = zero_where_masked(v.delta, v.mask).astype(v.a.dtype)
+    if v.delta_bias is not None:
+        dt = dt + v.delta_bias[..., None, :]
+    return zero_where_masked(jax.nn.softplus(dt) if mode.softplus else dt, v.mask)

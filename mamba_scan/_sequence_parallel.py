@@ -13,7 +13,7 @@ from jax import Array
 
 from mamba_scan import _primitives
 from mamba_scan._documents import find_restarts
-from mamba_scan._operands import Mode, Operands, Results
+from mamba_scan._operands import Mode, Operands, Results, step_size
 from mamba_scan.backends import Request
 
 
@@ -36,7 +36,8 @@ def scan(
         return jnp.exp(jnp.where(void, 0, exponent)) * jnp.where(void, 0, state) + local, state
 
     first = jnp.zeros_like(local) + (0 if v.initial_state is None else v.initial_state)
-    _, entering = jax.lax.scan(cross, first, shards.gather((local, _elapsed(v, mode), cut)))
+    summaries = shards.gather((local, step_size(v, mode).sum(-2), cut))
+    _, entering = jax.lax.scan(cross, first, summaries)
     results = _primitives.scan(v._replace(initial_state=entering[shards.place]), mode, request)
     if results.final_state is None:
         return results
@@ -61,14 +62,6 @@ class _Shards:
     def gather(self, values: tuple[Array, ...]) -> tuple[Array, ...]:
         gathered = (jax.lax.all_gather(value, self.axis) for value in values)
         return tuple(value[::-1] if self.reverse else value for value in gathered)
-
-
-def _elapsed(v: Operands, mode: Mode) -> Array:
-    live = True if v.mask is None else v.mask[..., None]
-    dt = jnp.where(live, v.delta, 0).astype(v.a.dtype)
-    if v.delta_bias is not None:
-        dt = dt + v.delta_bias[..., None, :]
-    return jnp.where(live, jax.nn.softplus(dt) if mode.softplus else dt, 0).sum(-2)
 
 
 def _restarts(ids: Array, mask: Array | None, shards: _Shards) -> Array:

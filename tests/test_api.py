@@ -143,9 +143,10 @@ def test_configs_are_frozen_and_checked():
             make()
 
 
+@pytest.mark.parametrize("length", [256, 384, 1000])
 @pytest.mark.parametrize("name", ["numba", "xla"])
-def test_memory(name):
-    shape = batch, length, channels, states = 2, 1024, 256, 16
+def test_memory(name, length):
+    shape = batch, length, channels, states = 2, length, 256, 16
     arrays = cases.draw(shape)
 
     def scan(arrays):
@@ -156,8 +157,8 @@ def test_memory(name):
     inputs = sum(value.size for value in arrays.values())
     assert kept - inputs <= batch * length // 32 * states * channels
 
-    gradient = jax.jit(jax.grad(lambda v: scan(v).sum())).lower(arrays).compile()
-    assert gradient.memory_analysis().temp_size_in_bytes < 4 * np.prod(shape) / 2
+    backward = jax.jit(lambda pull_back, dy: pull_back(dy)).lower(residuals, arrays["x"]).compile()
+    assert backward.memory_analysis().temp_size_in_bytes < 4 * np.prod(shape) / 5
 
 
 def test_options_write_no_extra_array():

@@ -1,10 +1,17 @@
-"""What the CPU and GPU kernels have in common."""
+"""What several back ends have in common."""
 
 import math
 
 from jax import Array
 
 LOG2_E, LN_2 = math.log2(math.e), math.log(2)
+
+MANTISSA_BITS, EXPONENT_BIAS = 23, 127
+ROUNDER = 1.5 * 2**MANTISSA_BITS
+"""Adding this rounds a float32 to an integer, and leaves that integer in the low bits."""
+
+EXP2 = (1.0, 0.693147, 0.24022242, 0.055507336, 0.009671513, 0.0013264727)
+"""2**f on [-1/2, 1/2], lowest power first; minimax, with a relative error of 9e-8."""
 
 LOG1P_OVER_X = (
     0.99999994,

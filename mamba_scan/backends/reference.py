@@ -6,26 +6,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mamba_scan._operands import AXES, Mode, Operands, Results, present, zero_state
+from mamba_scan._operands import Mode, Operands, Results, per_step, state_or_zero, zero_where_masked
 
 Steps = dict[str, Array]
 
 
 def forward(v: Operands, mode: Mode) -> Results:
-    advance = partial(step, v, mode)
-    state, y = jax.lax.scan(advance, first_state(v), time_major(v), reverse=mode.reverse)
+    advance, first = partial(step, v, mode), state_or_zero(v, v.initial_state)
+    state, y = jax.lax.scan(advance, first, time_major(v), reverse=mode.reverse)
     return Results(jnp.moveaxis(y, 0, -2), state if mode.final_state else None)
 
 
 def step(v: Operands, mode: Mode, h: Array, now: Steps) -> tuple[Array, Array]:
     """Advances the state `h`, [..., S, D], by the inputs `now`. Only weights are read from `v`."""
-
-    def masked(value: Array) -> Array:
-        # Selected, not multiplied, so that a NaN at a masked step reaches nothing.
-        if "mask" not in now:
-            return value
-        live = jnp.expand_dims(now["mask"], range(now["mask"].ndim, value.ndim))
-        return jnp.where(live, value, 0)
+    masked = partial(zero_where_masked, mask=now.get("mask"))
 
     def read(name: str) -> Array:
         return masked(now[name]).astype(h.dtype)
@@ -50,14 +44,8 @@ def step(v: Operands, mode: Mode, h: Array, now: Steps) -> tuple[Array, Array]:
     return h, masked(y).astype(now["x"].dtype)
 
 
-def first_state(v: Operands) -> Array:
-    return zero_state(v) if v.initial_state is None else v.initial_state
-
-
 def time_major(v: Operands) -> Steps:
-    """The operands that change with time, with that axis first."""
-    time = v.x.ndim - 2
-    return {name: jnp.moveaxis(w, time, 0) for name, w in present(v).items() if "l" in AXES[name]}
+    return {name: jnp.moveaxis(value, v.x.ndim - 2, 0) for name, value in per_step(v).items()}
 
 
 def _per_channel(grouped: Array, channels: int) -> Array:

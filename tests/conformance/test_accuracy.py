@@ -63,6 +63,11 @@ def test_every_option_together(implementation, length, reverse):
     assert_conforms(arrays, implementation=implementation, delta_softplus=True, reverse=reverse)
 
 
+def test_every_option_where_xla_halves_its_tape():
+    arrays = draw((3, 257, 60, 5), EVERYTHING, groups=(2, 3), softplus=True)
+    assert_conforms(arrays, implementation="xla", delta_softplus=True, reverse=True)
+
+
 @pytest.mark.parametrize("axis", range(4), ids=list("BLDS"))
 def test_an_axis_of_size_zero(implementation, axis):
     shape = [0 if i == axis else 3 for i in range(4)]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 
 from mamba_scan import compute_mamba_scan
 from mamba_scan._checks import canonical
-from mamba_scan._operands import Mode, zero_state
+from mamba_scan._operands import Mode, state_or_zero
 from mamba_scan.backends import reference
 
 
@@ -30,7 +30,7 @@ def bfloat16_state(x, a, b, c, delta, d, z, delta_bias, delta_softplus, **_):
         h, y = reference.step(v, Mode(delta_softplus), h, now)
         return jax.lax.reduce_precision(h, 8, 7), y
 
-    state, y = jax.lax.scan(step, zero_state(v), reference.time_major(v))
+    state, y = jax.lax.scan(step, state_or_zero(v, None), reference.time_major(v))
     return y.swapaxes(0, 1), state
 
 

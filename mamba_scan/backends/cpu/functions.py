@@ -4,7 +4,14 @@ from collections.abc import Sequence
 
 from llvmlite import ir
 
-from mamba_scan.backends._shared import LOG1P_OVER_X, LOG2_E
+from mamba_scan.backends._shared import (
+    EXP2,
+    EXPONENT_BIAS,
+    LOG1P_OVER_X,
+    LOG2_E,
+    MANTISSA_BITS,
+    ROUNDER,
+)
 from mamba_scan.backends.cpu.emit import builder
 from mamba_scan.backends.cpu.simd import (
     Floats,
@@ -19,12 +26,6 @@ from mamba_scan.backends.cpu.simd import (
 MODERATE = 125.0
 """Below this magnitude, a power of two neither overflows nor underflows."""
 
-# 2**f on [-1/2, 1/2], lowest power first; minimax, with a relative error of 9e-8.
-_EXP2 = (1.0, 0.693147, 0.24022242, 0.055507336, 0.009671513, 0.0013264727)
-# Adding this rounds to an integer, and leaves that integer in the low bits.
-_ROUNDER = 1.5 * 2**23
-_MANTISSA_BITS, _EXPONENT_BIAS = 23, 127
-
 
 def exp2(z: Floats, moderate: bool = False) -> Floats:
     """2**z. Knowing that |z| < MODERATE saves three instructions, and gives the same bits."""
@@ -32,14 +33,14 @@ def exp2(z: Floats, moderate: bool = False) -> Floats:
     if not moderate:
         z = where_less(z, -127.0, -127.0, z)
         z = where_less(128.0, z, 128.0, z)
-    rounded = z + _ROUNDER
-    fraction = _polynomial(_EXP2, z - (rounded - _ROUNDER))
+    rounded = z + ROUNDER
+    fraction = _polynomial(EXP2, z - (rounded - ROUNDER))
 
     def scale(value: ir.Value, whole: ir.Value) -> ir.Value:
-        exponent = b.shl(bits(whole), integers(whole, _MANTISSA_BITS))
+        exponent = b.shl(bits(whole), integers(whole, MANTISSA_BITS))
         if moderate:
             return b.bitcast(b.add(bits(value), exponent), value.type)
-        power = b.add(exponent, integers(whole, _EXPONENT_BIAS << _MANTISSA_BITS))
+        power = b.add(exponent, integers(whole, EXPONENT_BIAS << MANTISSA_BITS))
         return b.fmul(value, b.bitcast(power, value.type))
 
     return lanewise(scale, fraction, rounded)
