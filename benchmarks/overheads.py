@@ -14,7 +14,7 @@ import jax
 
 from mamba_scan import compat, compute_mamba_scan
 from mamba_scan.bench import Case, device_lock, interleave
-from mamba_scan.bench._host import Host
+from mamba_scan.bench._host import Host, Work
 
 Sampler = Callable[[], float]
 LAYER = Case(2, 1024, 1536, 16)
@@ -27,9 +27,9 @@ def report(title: str, base: Sampler, others: dict[str, Sampler], rounds: int = 
         print(f"| {name} | {title} | {ratio:.2f} | {statistics.median(samples):.4g} |", flush=True)
 
 
-def sampler(case: Case, function: Any = compute_mamba_scan) -> Sampler:
+def sampler(work: Work, function: Any = compute_mamba_scan) -> Sampler:
     host = Host()
-    host.load(case.work())
+    host.load(work)
     host.prepare(0, function)
     return functools.partial(host.sample, 0)
 
@@ -45,11 +45,13 @@ def timed(function: Callable[..., Any], *arguments: Any, calls: int = 1) -> Samp
     return sample
 
 
-def through_compat(x: Any, a: Any, b: Any, c: Any, delta: Any, d: Any) -> Any:
-    """Reshaped, not transposed: only the time matters, and `compat` pays for its own layout."""
-    x, b, c, delta = (v.reshape(len(v), v.shape[2], v.shape[1]) for v in (x, b, c, delta))
-    y = compat.selective_scan_fn(x, delta, a.T, b, c, d)
-    return y.reshape(len(y), y.shape[2], y.shape[1])
+def through_compat(case: Case) -> Sampler:
+    """With arrays that lie in mamba_ssm's layout, so that none of its transposes cancels."""
+    work = case.work()
+    work["arrays"] = {
+        name: value.mT if value.ndim > 1 else value for name, value in work["arrays"].items()
+    }
+    return sampler(work, lambda x, a, b, c, dt, d: compat.selective_scan_fn(x, dt, a, b, c, d))
 
 
 def options() -> None:
@@ -62,20 +64,24 @@ def options() -> None:
             ("reverse",),
             ("groups",),
         ]
-        others = {", ".join(names): sampler(replace(bare, options=names)) for names in chosen}
-        others |= {dtype: sampler(replace(bare, dtype=dtype)) for dtype in ("bfloat16", "float16")}
+        others = {
+            ", ".join(names): sampler(replace(bare, options=names).work()) for names in chosen
+        }
+        others |= {
+            dtype: sampler(replace(bare, dtype=dtype).work()) for dtype in ("bfloat16", "float16")
+        }
         others["vmap over the batch"] = sampler(
-            bare, jax.vmap(compute_mamba_scan, (0, None, 0, 0, 0, None))
+            bare.work(), jax.vmap(compute_mamba_scan, (0, None, 0, 0, 0, None))
         )
-        others["compat"] = sampler(bare, through_compat)
-        report(f"the bare call, {mode}", sampler(bare), others)
+        others["compat"] = through_compat(bare)
+        report(f"the bare call, {mode}", sampler(bare.work()), others)
 
 
 def lengths() -> None:
     for mode in ("fwd", "fwd_bwd"):
-        short, long = (sampler(Case(1, length, 512, 16, mode)) for length in (4096, 40960))
+        short, long = (sampler(Case(1, length, 512, 16, mode).work()) for length in (4096, 40960))
         report(f"L = 4,096, {mode}", short, {"L = 40,960": long}, 10)
-    long, short = (sampler(Case(*rows, 1024, 16)) for rows in ((32, 2048), (4096, 16)))
+    long, short = (sampler(Case(*rows, 1024, 16).work()) for rows in ((32, 2048), (4096, 16)))
     report("B, L = 32, 2048", long, {"B, L = 4096, 16": short}, 7)
 
 

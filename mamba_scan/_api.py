@@ -1,8 +1,9 @@
 """The public functions."""
 
 import inspect
+from collections import namedtuple
 from collections.abc import Hashable
-from functools import partial
+from functools import cache, lru_cache
 from typing import Any
 
 import jax
@@ -87,10 +88,17 @@ def compute_mamba_scan(
     if isinstance(segment_ids, np.ndarray) and segment_ids.dtype in (np.int64, np.uint64):
         # JAX would keep only the low 32 bits, and so merge documents.
         segment_ids = np.unique(segment_ids, return_inverse=True)[1].reshape(segment_ids.shape)
-    arrays = (x, a, b, c, delta, d, z, delta_bias, initial_state, segment_ids, mask)
+    arrays = _Arrays(x, a, b, c, delta, d, z, delta_bias, initial_state, segment_ids, mask)
     switches = (delta_softplus, reverse, return_final_state)
     request = _request(implementation, config, seq_tile_size, dim_tile_size)
-    return _scan(dict(zip(_ARRAYS, arrays, strict=True)), switches, request, sequence_axis)
+    try:
+        scan = _scan(switches, request, sequence_axis)
+    except TypeError:
+        raise TypeError(
+            f"delta_softplus, reverse, return_final_state and sequence_axis are {switches} and "
+            f"{sequence_axis!r}; expected bools and a name. Under jax.jit, make them static."
+        ) from None
+    return scan(arrays)
 
 
 def mamba_step(
@@ -112,8 +120,8 @@ def mamba_step(
     `state` is `[B, S, D]`, and the other arrays are as there, without L. The new state takes the
     memory of the old one where that is donated to `jax.jit` or carried by a loop.
     """
-    arrays = dict(state=state, x=x, a=a, b=b, c=c, delta=delta, d=d, z=z, delta_bias=delta_bias)
-    return _step(arrays, delta_softplus, implementation)
+    arrays = _StepArrays(state, x, a, b, c, delta, d, z, delta_bias)
+    return _step(delta_softplus, implementation)(arrays)
 
 
 def explain(
@@ -138,45 +146,49 @@ def explain(
     bound.apply_defaults()
     given = bound.arguments
     request = _request(*(given[name] for name in _CHOICES))
-    v, _ = jax.eval_shape(canonical, {name: given[name] for name in _ARRAYS})
+    v, _ = jax.eval_shape(canonical, {name: given[name] for name in _Arrays._fields})
     if device is None and isinstance(x, Array) and not isinstance(x, jax.core.Tracer):
         device = next(iter(x.devices()))
     return backends.choose(request, Problem.of(v), backends.lowering_platform(device))
 
 
-_ARRAYS = (
-    *("x", "a", "b", "c", "delta", "d", "z", "delta_bias", "initial_state"),
-    *("segment_ids", "mask"),
-)
+_Arrays = namedtuple("_Arrays", "x a b c delta d z delta_bias initial_state segment_ids mask")
+_StepArrays = namedtuple("_StepArrays", "state x a b c delta d z delta_bias")
 _CHOICES = ("implementation", "config", "seq_tile_size", "dim_tile_size")
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3))
-def _scan(
-    arrays: dict[str, Any],
-    switches: tuple[bool, bool, bool],
-    request: Request,
-    sequence_axis: Hashable | None,
-) -> Any:
+# An eager call finds these faster than it would pass static arguments to one jitted function.
+@lru_cache(256)
+def _scan(switches: tuple[bool, bool, bool], request: Request, axis: Hashable | None) -> Any:
     mode = Mode(*map(bool, switches))
-    with _sharding.mesh_of(arrays):
-        v, segment_ids = canonical(arrays)
-        if sequence_axis is not None:
-            results = _sequence_parallel.scan(v, segment_ids, mode, request, sequence_axis)
-        else:
-            if segment_ids is not None:
-                v = v._replace(restarts=find_restarts(segment_ids, v.mask, mode.reverse))
-            results = _primitives.scan(v, mode, request)
-    return (results.y, results.final_state) if mode.final_state else results.y
+
+    @jax.jit
+    def mamba_scan(arrays: _Arrays) -> Any:
+        with _sharding.mesh_of(arrays):
+            v, segment_ids = canonical(arrays._asdict())
+            if axis is not None:
+                results = _sequence_parallel.scan(v, segment_ids, mode, request, axis)
+            else:
+                if segment_ids is not None:
+                    v = v._replace(restarts=find_restarts(segment_ids, v.mask, mode.reverse))
+                results = _primitives.scan(v, mode, request)
+        return (results.y, results.final_state) if mode.final_state else results.y
+
+    return mamba_scan
 
 
-@partial(jax.jit, static_argnums=(1, 2))
-def _step(arrays: dict[str, Any], softplus: bool, implementation: str | None) -> Any:
-    mode = Mode(bool(softplus), final_state=True, step=True)
-    with _sharding.mesh_of(arrays):
-        v, _ = canonical(arrays, step=True)
-        y, state, _ = _primitives.scan(v, mode, _request(implementation))
-        return y.squeeze(-2), state
+@cache
+def _step(softplus: bool, implementation: str | None) -> Any:
+    mode, request = Mode(bool(softplus), final_state=True, step=True), _request(implementation)
+
+    @jax.jit
+    def mamba_step(arrays: _StepArrays) -> tuple[Array, Array | None]:
+        with _sharding.mesh_of(arrays):
+            v, _ = canonical(arrays._asdict(), step=True)
+            y, state, _ = _primitives.scan(v, mode, request)
+            return y.squeeze(-2), state
+
+    return mamba_step
 
 
 def _request(
@@ -185,7 +197,7 @@ def _request(
     seq_tile_size: int | None = None,
     dim_tile_size: int | None = None,
 ) -> Request:
-    if implementation not in (None, *IMPLEMENTATIONS):
+    if implementation is not None and implementation not in IMPLEMENTATIONS:
         names = ", ".join(map(repr, IMPLEMENTATIONS))
         raise ValueError(f"implementation is {implementation!r}; expected None or one of {names}.")
     for name, size in (("seq_tile_size", seq_tile_size), ("dim_tile_size", dim_tile_size)):

@@ -84,7 +84,7 @@ class Layout:
         return local
 
 
-def mesh_of(arrays: Arrays) -> AbstractContextManager[Any]:
+def mesh_of(arrays: Any) -> AbstractContextManager[Any]:
     """Makes the arrays' Explicit mesh current, for callers who have not."""
     mesh = _widest_mesh(arrays)
     return jax.sharding.use_abstract_mesh(mesh) if mesh.explicit_axes else nullcontext()
@@ -183,7 +183,7 @@ def _varying(value: Array) -> frozenset[Any]:
     return jax.typeof(value).manual_axis_type.varying
 
 
-def _widest_mesh(arrays: Arrays) -> Any:
+def _widest_mesh(arrays: Any) -> Any:
     meshes = (jax.typeof(value).sharding.mesh for value in jax.tree.leaves(arrays))
     return max(
         meshes, key=lambda mesh: len(mesh.axis_names), default=jax.sharding.get_abstract_mesh()

@@ -29,7 +29,9 @@ def power_of_two_from(n: int) -> int:
 
 def by_rule(device: Device, direction: str, states: int) -> Tiles:
     if device.implementation == "numba":
-        return CpuTiles(states=2, channels=2 * CPU_LANES[device.family], task_channels=128)
+        # Wide tasks read long runs of memory, but their states must stay in the second-level cache.
+        task_channels = min(max(8192 // power_of_two_from(states), 128), 1024)
+        return CpuTiles(2, 2 * CPU_LANES[device.family], task_channels)
     if device.implementation == "pallas":
         # The state stays in about 16 vector registers, and the rest in VMEM.
         channels = min(max(16 * 1024 // power_of_two_from(states), TPU_LANES), 1024)
@@ -72,7 +74,8 @@ def fit(tiles: Tiles, device: Device, direction: str, problem: Problem) -> Tiles
         4 * device.cores
     ):
         task_channels //= 2
-    return replace(tiles, channels=channels, task_channels=task_channels)
+    states = min(tiles.states * tiles.channels // channels, 8)  # to keep the registers as full
+    return CpuTiles(states, channels, task_channels)
 
 
 def resized_for_tpu(config: TileConfig, steps: int | None, channels: int | None) -> TileConfig:

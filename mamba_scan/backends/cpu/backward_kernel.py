@@ -7,7 +7,7 @@ tape, and their gradient `g` then walks back along that tape.
 from mamba_scan._operands import CHUNK
 from mamba_scan.backends._shared import LN_2
 from mamba_scan.backends.cpu.emit import Variable, countdown, either, loop
-from mamba_scan.backends.cpu.functions import MODERATE, exp2, sigmoid
+from mamba_scan.backends.cpu.functions import MODERATE, sigmoid
 from mamba_scan.backends.cpu.memory import Scratch, Span
 from mamba_scan.backends.cpu.simd import (
     Floats,
@@ -33,6 +33,7 @@ def backward_kernel(task: Task) -> None:
 
     for chunk in task.chunks():
         b, c = chunk.load_projection("b"), chunk.load_projection("c")
+        sums.clear_projections(chunk)
         for strip in task.strips():
             _load_entering(entering, chunk, strip)
             longest = steps.load(chunk, strip)
@@ -43,7 +44,7 @@ def backward_kernel(task: Task) -> None:
                     rate, h = rates[strip.index, held], Variable(entering[held])
                     for t in loop(chunk.steps):
                         chunk.restart(t, h)
-                        decays[t, taped] = decay = exp2(steps.dt[t] * rate, moderate)
+                        decays[t, taped] = decay = task.decay(steps.dt[t] * rate, moderate)
                         remains[t, taped] = remain = decay * h.value
                         h.value = fma(b[t, held], steps.drive[t], remain)
                         sums.dc[held, t] = fold_lanes(h.value, steps.dy[t], sums.dc[held, t])
@@ -91,23 +92,27 @@ class _Sums:
         self.da, self.dd, self.dbias = task.per_state(), task.per_strip(), task.per_strip()
         # Each lane keeps a sum of its own until the chunk ends.
         self.lanes = min(task.plan.lanes, task.width)
-        self.together = min(self.lanes, 1 << (task.plan.states - 1).bit_length())
-        states = -(-task.plan.states // self.together) * self.together
         # One step too many, or all states of a step would share a cache set.
-        self.db, self.dc = (task.arena.array(states, CHUNK + 1, width=self.lanes) for _ in range(2))
-        for array in (self.da, self.dd, self.dbias, self.db, self.dc):
+        self.db, self.dc = (
+            task.arena.array(task.plan.states, CHUNK + 1, width=self.lanes) for _ in range(2)
+        )
+        for array in (self.da, self.dd, self.dbias):
             array.clear()
+
+    def clear_projections(self, chunk: Chunk) -> None:
+        for s in loop(self.task.plan.states):
+            for t in loop(chunk.steps):
+                self.db[s, t] = self.dc[s, t] = Floats.zeros(self.lanes)
 
     def store_projections(self, chunk: Chunk) -> None:
         task = self.task
-        for lanes in state_lanes(task.plan.states, self.together):
-            states = Span(lanes.first, self.together)
+        for lanes in state_lanes(task.plan.states, self.lanes):
+            states = Span(lanes.first, lanes.width)
             for t in loop(chunk.steps):
                 step = chunk.step(t)
                 for name, by_lane in (("grad_b", self.db), ("grad_c", self.dc)):
                     total = sum_lanes(by_lane[states, t]).zero_unless(step.live)
                     task.buffers[name].write(total, task.row, task.block, step.time, lanes=lanes)
-                    by_lane[states, t] = Floats.zeros(self.lanes, self.together)
 
     def store_weights(self, strip: Strip) -> None:
         for s in loop(self.task.plan.states):
@@ -123,7 +128,7 @@ class _Steps:
     def __init__(self, task: Task) -> None:
         self.task = task
         self.dt, self.drive, self.dy, self.ddrive, self.ddt = (task.per_step() for _ in range(5))
-        self.y, self.dt_slope, self.dz_over_y = (task.per_step() for _ in range(3))
+        self.x, self.y, self.dt_slope, self.dz_over_y = (task.per_step() for _ in range(4))
 
     def load(self, chunk: Chunk, strip: Strip) -> Floats:
         """Returns each channel's largest magnitude of dt."""
@@ -142,6 +147,7 @@ class _Steps:
                 self.y[t] = strip.skip(x)
                 dy = dy * (z * opening)
             self.dt[t], self.drive[t], self.dy[t] = dt, dt * x, dy.zero_unless(step.live)
+            self.x[t] = x
             self.ddrive[t] = self.ddt[t] = task.zeros()
             longest.value = larger_magnitude(longest.value, dt)
         return longest.value
@@ -151,7 +157,7 @@ class _Steps:
         dd, dbias = Variable(task.zeros()), Variable(task.zeros())
         for t in loop(chunk.steps):
             step = chunk.step(t)
-            x, dx = strip.read_step("x", step), self.ddrive[t] * self.dt[t]
+            x, dx = self.x[t], self.ddrive[t] * self.dt[t]
             if task.has("d"):
                 dx = fma(self.dy[t], strip.read("d"), dx)
                 dd.value = fma(self.dy[t], x, dd.value)

@@ -74,8 +74,10 @@ def minimum(left: Int, right: IntLike) -> Int:
     return (left < right).select(left, right)
 
 
-def pointer(address: Int) -> ir.Value:
-    return builder().inttoptr(address.ir, POINTER)
+def pointer(address: Int, offset: IntLike = 0) -> ir.Value:
+    """An offset that is given apart from its base can be folded into the instruction."""
+    base = builder().inttoptr(address.ir, POINTER)
+    return builder().gep(base, [word(offset)], inbounds=True, source_etype=I8)
 
 
 def load(address: Int, kind: ir.IntType = I64) -> Int:
@@ -86,8 +88,8 @@ def store(address: Int, value: IntLike, kind: ir.IntType = I64) -> None:
     builder().store(builder().trunc(word(value), kind), pointer(address))
 
 
-def fetch_add(address: Int, amount: int) -> Int:
-    return Int(builder().atomic_rmw("add", pointer(address), I64(amount), "acq_rel"))
+def fetch_add(address: Int, amount: IntLike) -> Int:
+    return Int(builder().atomic_rmw("add", pointer(address), word(amount), "acq_rel"))
 
 
 def _slot(kind: ir.Type) -> ir.Value:

@@ -5,7 +5,7 @@ while they walk through it, adding their part to `y`.
 """
 
 from mamba_scan.backends.cpu.emit import Variable, either, loop, when
-from mamba_scan.backends.cpu.functions import MODERATE, exp2
+from mamba_scan.backends.cpu.functions import MODERATE
 from mamba_scan.backends.cpu.simd import fma, larger_magnitude, sum_rows
 from mamba_scan.backends.cpu.task import Task
 
@@ -37,7 +37,7 @@ def forward_kernel(task: Task) -> None:
                     rate, h = rates[strip.index, held], Variable(states[strip.index, held])
                     for t in loop(chunk.steps):
                         chunk.restart(t, h)
-                        decay = exp2(dts[t] * rate, moderate)
+                        decay = task.decay(dts[t] * rate, moderate)
                         h.value = fma(decay, h.value, b[t, held] * drives[t])
                         ys[t] = sum_rows(h.value, c[t, held], ys[t])
                     states[strip.index, held] = h.value

@@ -1,6 +1,6 @@
 """The exponential, softplus and sigmoid of vectors, to float32 accuracy."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from llvmlite import ir
 
@@ -15,7 +15,6 @@ from mamba_scan.backends._shared import (
 from mamba_scan.backends.cpu.emit import builder
 from mamba_scan.backends.cpu.simd import (
     Floats,
-    FloatsLike,
     bits,
     fma,
     integers,
@@ -27,14 +26,22 @@ MODERATE = 125.0
 """Below this magnitude, a power of two neither overflows nor underflows."""
 
 
-def exp2(z: Floats, moderate: bool = False) -> Floats:
+Pace = Callable[[Floats], Floats]
+"""Is given each intermediate result, and returns the same values."""
+
+
+def unpaced(x: Floats) -> Floats:
+    return x
+
+
+def exp2(z: Floats, moderate: bool = False, pace: Pace = unpaced) -> Floats:
     """2**z. Knowing that |z| < MODERATE saves three instructions, and gives the same bits."""
     b = builder()
     if not moderate:
         z = where_less(z, -127.0, -127.0, z)
         z = where_less(128.0, z, 128.0, z)
-    rounded = z + ROUNDER
-    fraction = _polynomial(EXP2, z - (rounded - ROUNDER))
+    rounded = pace(z + ROUNDER)
+    fraction = _polynomial(EXP2, z - (rounded - ROUNDER), pace)
 
     def scale(value: ir.Value, whole: ir.Value) -> ir.Value:
         exponent = b.shl(bits(whole), integers(whole, MANTISSA_BITS))
@@ -57,8 +64,8 @@ def sigmoid(x: Floats) -> Floats:
     return softplus_and_sigmoid(x)[1]
 
 
-def _polynomial(coefficients: Sequence[float], x: Floats) -> Floats:
-    total: FloatsLike = coefficients[-1]
-    for coefficient in coefficients[-2:0:-1]:
-        total = fma(total, x, coefficient)
-    return fma(total, x, coefficients[0])
+def _polynomial(coefficients: Sequence[float], x: Floats, pace: Pace = unpaced) -> Floats:
+    total = pace(fma(coefficients[-1], x, coefficients[-2]))
+    for coefficient in coefficients[-3::-1]:
+        total = pace(fma(total, x, coefficient))
+    return total

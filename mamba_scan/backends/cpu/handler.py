@@ -21,11 +21,13 @@ from mamba_scan.backends.cpu.xla_abi import Record, call_api
 ENTRY = "handler"
 
 _UPDATES_PER_THREAD = 1 << 17  # fewer take less time than waking a thread does
+_UPDATES_PER_READ = 2  # reading and writing one step of one channel takes about as long as these
+_HELPINGS_PER_THREAD = 32  # small tasks are taken many at a time, since taking them has a cost
 _HUGE_PAGE, _MADV_HUGEPAGE = 1 << 21, 14
 
 # Shared by the threads of one call, and followed in memory by their scratch space.
 _Job = xla_abi.struct(
-    "batch length channels api future next_task next_seat unfinished holders buffers",
+    "batch length channels api future helping next_task next_seat unfinished holders buffers",
     buffers=ctypes.c_int64 * 24,
 )
 
@@ -58,6 +60,7 @@ def _handle(plan: Plan, worker: ir.Function, scratch_size: int, address: Int) ->
     _require(frame, job.address.differs(0), xla_abi.RESOURCE_EXHAUSTED, "no memory for scratch")
     # This thread counts as one more task, so that no worker finishes the job behind its back.
     job["unfinished"], job["holders"] = plan.tasks(sizes) + 1, threads + 1
+    job["helping"] = plan.tasks(sizes) // (threads * _HELPINGS_PER_THREAD) + 1
     job["next_task"] = job["next_seat"] = job["future"] = 0
     job["api"], (job["batch"], job["length"], job["channels"]) = api, sizes
     for i, data in enumerate(addresses):
@@ -81,7 +84,7 @@ def _handle(plan: Plan, worker: ir.Function, scratch_size: int, address: Int) ->
         for promised in emit.either(~_failed(api, error)):
             if promised:
                 job["future"] = frame["future"] = created["future"]
-                _finish_one(job)
+                _finish(job, 1)
             else:
                 with emit.while_loop(others_busy):
                     emit.call("sched_yield", I32)
@@ -93,16 +96,19 @@ def _work(plan: Plan, task: ir.Function, scratch_size: int, address: Int) -> Non
     job = Record(_Job, address)
     first_seat = (address + (ctypes.sizeof(_Job) + CACHE_LINE - 1)) & -CACHE_LINE
     scratch = first_seat + fetch_add(job.at("next_seat"), 1) * scratch_size
-    tasks, index = plan.tasks(_sizes(job)), Variable(fetch_add(job.at("next_task"), 1))
-    with emit.while_loop(lambda: index.value < tasks):
-        emit.call_at(emit.address_of(task), address, index.value, scratch)
-        _finish_one(job)
-        index.value = fetch_add(job.at("next_task"), 1)
+    tasks, helping = plan.tasks(_sizes(job)), job["helping"]
+    first = Variable(fetch_add(job.at("next_task"), helping))
+    with emit.while_loop(lambda: first.value < tasks):
+        count = emit.minimum(tasks - first.value, helping)
+        for i in emit.loop(count):
+            emit.call_at(emit.address_of(task), address, first.value + i, scratch)
+        _finish(job, count)
+        first.value = fetch_add(job.at("next_task"), helping)
     _release(job)
 
 
-def _finish_one(job: Record) -> None:
-    with when(fetch_add(job.at("unfinished"), -1).equals(1)):
+def _finish(job: Record, tasks: IntLike) -> None:
+    with when(fetch_add(job.at("unfinished"), 0 - tasks).equals(tasks)):
         _failed(job["api"], call_api(job["api"], "Future_SetAvailable", future=job["future"])[0])
 
 
@@ -164,7 +170,7 @@ def _checked_buffers(plan: Plan, frame: Record) -> tuple[Sizes[Int], list[Int]]:
 
 
 def _thread_count(plan: Plan, frame: Record, sizes: Sizes[Int]) -> Int:
-    updates = sizes.batch * sizes.length * sizes.channels * plan.states
+    updates = sizes.batch * sizes.length * sizes.channels * (plan.states + _UPDATES_PER_READ)
     wanted = emit.minimum(updates // _UPDATES_PER_THREAD, plan.tasks(sizes))
     threads = Variable(Int(1))
     with when(wanted > 1):

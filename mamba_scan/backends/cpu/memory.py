@@ -144,7 +144,7 @@ class Scratch:
         axes = [index] if isinstance(index, Span) or not isinstance(index, tuple) else index
         count = max((axis.size for axis in axes if isinstance(axis, Span)), default=1)
         rows = ([i.first + r if isinstance(i, Span) else i for i in axes] for r in range(count))
-        return [pointer(self.address + _offset(self.shape, at) * (4 * self.width)) for at in rows]
+        return [pointer(self.address, _offset(self.shape, at) * (4 * self.width)) for at in rows]
 
 
 class Arena:

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from mamba_scan._operands import CHUNK
 from mamba_scan.backends._shared import LOG2_E
 from mamba_scan.backends.cpu.emit import Int, IntLike, Variable, countdown, loop, minimum, when
-from mamba_scan.backends.cpu.functions import sigmoid, softplus_and_sigmoid
+from mamba_scan.backends.cpu.functions import exp2, sigmoid, softplus_and_sigmoid, unpaced
 from mamba_scan.backends.cpu.memory import CACHE_LINE, Arena, Buffer, Lanes, Scratch, Span
 from mamba_scan.backends.cpu.plan import Plan, Sizes
-from mamba_scan.backends.cpu.simd import Floats, larger_magnitude
+from mamba_scan.backends.cpu.simd import AVX2_LANES, Floats, larger_magnitude, lockstep
 
 
 class Task:
@@ -61,6 +61,10 @@ class Task:
         """The states that share the registers for one walk through a chunk."""
         size = self.plan.pass_states
         return (Span(first, size) for first in loop(self.plan.states, size))
+
+    def decay(self, exponent: Floats, moderate: bool) -> Floats:
+        avx2 = self.plan.lanes == AVX2_LANES <= self.width
+        return exp2(exponent, moderate, lockstep if avx2 else unpaced)
 
     def load_rates(self) -> tuple[Scratch, Scratch]:
         """`a` for base-two exponentials, and each channel's largest magnitude of that."""
@@ -130,9 +134,11 @@ class Chunk:
         return values
 
 
-def state_lanes(states: int, width: int) -> Iterator[Lanes]:
+def state_lanes(states: int, widest: int) -> Iterator[Lanes]:
+    """Whole vectors that cover the states. The last may overlap, which is faster than a mask."""
+    width = min(widest, 1 << (states.bit_length() - 1))
     for first in loop(states, width):
-        yield Lanes(first, width, states - first if states % width else None)
+        yield Lanes(minimum(first, states - width), width)
 
 
 class Strip:
@@ -184,7 +190,7 @@ class Strip:
         first = states.first // states.size * share
         onward = self.is_last.select(CHUNK if plan.direction == "forward" else -CHUNK, 0)
         channel = self.is_last.select(task.first_channel, self.lanes.first + task.width)
-        for t in loop(minimum(Int(share), CHUNK - first)):
+        for t in loop(minimum(chunk.steps - first, share)):
             time = chunk.time(onward + first + t)
             for name in ("x", "delta", "z", "y", "grad_x", "grad_delta", "grad_z"):
                 if task.has(name):

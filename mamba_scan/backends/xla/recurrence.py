@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -61,19 +61,18 @@ def _advance(a: Array, h: Array, now: Steps) -> tuple[Array, Array]:
 
 
 def _record(a: Array, h: Array, steps: Steps) -> tuple[tuple[Array, Array], tuple]:
-    def advance(before: Array, now: Steps) -> tuple:
+    def advance(before: Array, now: Steps) -> Any:
         h, y = _advance(a, before, now)
         return h, (y, before)
 
-    h, outputs = jax.lax.scan(advance, h, steps)
-    y, tape = outputs
+    h, (y, tape) = jax.lax.scan(advance, h, steps)
     return (h, y), (a, steps, tape, h)
 
 
 def _walk_back(recorded: tuple, cotangents: tuple[Array, Array]) -> tuple[Array, Array, Steps]:
     (a, steps, tape, last), (g, dy) = recorded, cotangents
 
-    def retreat(carry: tuple[Array, Array], step: tuple) -> tuple:
+    def retreat(carry: tuple[Array, Array], step: tuple) -> Any:
         (g, da), (now, dy, before, dy_before) = carry, step
         dh = g + _outer(now.c, dy)
         g = _restarted(dh * exp(now.dt[..., None, :] * a), now)
