@@ -1,16 +1,82 @@
-"""What the assembler makes of the GPU kernels, with the table's tiles. Needs no GPU.
+"""What can be counted of the GPU kernels, with the table's tiles. Needs no GPU.
 
 python -m benchmarks.instructions [sm_90] [bfloat16]
 """
 
 import argparse
+import math
+from collections.abc import Iterator
+from dataclasses import replace
 
-from mamba_scan._operands import Problem
+from benchmarks import traffic
+from mamba_scan._operands import Mode, Operands, Problem, from_gradients, present
+from mamba_scan._rounding import ceil_div
 from mamba_scan.backends.gpu import resources
+from mamba_scan.backends.gpu.launches import Launch
 from mamba_scan.bench import DTYPES
 from mamba_scan.bench._sides import spell
 from mamba_scan.tiles import DIRECTIONS, Device, look_up
-from mamba_scan.tiles._limits import GPU_LIMITS
+from mamba_scan.tiles._limits import GPU_LIMITS, SCHEDULERS
+from tests.support.emulation import imaginary_gpu
+from tuning import shape_set
+
+Row = dict[str, object]
+
+
+def costs(device: Device, dtype: str) -> Iterator[Row]:
+    """Of one update, where the sequence is not split."""
+    device = replace(device, cores=1)
+    for states, gated in [*((n, False) for n in (16, 32, 64, 128, 256)), (16, True), (32, True)]:
+        shape = (8, 2048, 1536, states)
+        config, _ = look_up(device, Problem(*shape, dtype))
+        for direction in DIRECTIONS:
+            tiles = getattr(config, direction)
+            found = resources.count(device, direction, tiles, shape, dtype, gated)
+            moved = traffic.count(device, direction, tiles, states, dtype, gated)
+            yield {
+                "S": f"{states}{', gated' * gated}",
+                "direction": direction,
+                "tiles": spell(tiles),
+                "instructions": f"{found.instructions:.1f}",
+                "shared cycles": f"{SCHEDULERS * moved.shared_cycles:.1f}",
+                "bytes": f"{moved.global_bytes:.2f}",
+                "barriers": f"{found.opcodes.get('BAR', 0):.2f}",
+                "spills": f"{found.spills:.1g}",
+                "registers": found.registers,
+                "shared KB": round(found.shared_bytes / 1024),
+                "warps": f"{found.warps_per_scheduler:g}",
+            }
+
+
+def launches(device: Device, dtype: str) -> Iterator[Row]:
+    """How much of the chip each shape fills, gated."""
+    for shape in [(1, 2048, 1536, 16), *shape_set("published"), *shape_set("state-sizes")]:
+        config, _ = look_up(device, Problem(*shape, dtype))
+        v = resources.abstract_operands(shape, dtype, gated=True)
+        row: Row = {"B,L,D,S": ",".join(map(str, shape))}
+        for direction in DIRECTIONS:
+            tiles = getattr(config, direction)
+            *_, main = resources.launches_of(direction, v, Mode(checkpoints=True), tiles, device)
+            warps = main.programs * tiles.warps / (SCHEDULERS * device.cores)
+            length, segment_length = main.extent
+            row[f"{direction} segments"] = ceil_div(length, segment_length)
+            row[f"{direction} warps"] = f"{warps:.1f}"
+        yield row | {"workspace": f"{workspace(main, v) / (4 * math.prod(shape)):.0%}"}
+
+
+def workspace(backward: Launch, v: Operands) -> int:
+    """The bytes of its checkpoints, summaries and partial sums."""
+    scratch = [backward.inputs.get(name) for name in ("checkpoints", "local", "decay")]
+    gradients = from_gradients(backward.outputs)
+    pairs = ((part, getattr(v, name)) for name, part in present(gradients).items())
+    scratch += [part for part, whole in pairs if part.size > whole.size]
+    return sum(kind.size * kind.dtype.itemsize for kind in scratch if kind is not None)
+
+
+def print_table(rows: list[Row]) -> None:
+    for cells in (rows[0], ["---"] * len(rows[0]), *(row.values() for row in rows)):
+        print("|", " | ".join(map(str, cells)), "|")
+    print()
 
 
 def main() -> None:
@@ -18,30 +84,9 @@ def main() -> None:
     parser.add_argument("family", nargs="?", default="sm_90", choices=GPU_LIMITS)
     parser.add_argument("dtype", nargs="?", default="bfloat16", choices=DTYPES)
     options = parser.parse_args()
-    device = Device("triton", options.family, options.family, cores=1)
-    columns = [
-        "S",
-        "direction",
-        "tiles",
-        "instructions",
-        "spills",
-        "registers",
-        "shared KB",
-        "warps",
-    ]
-    print("|", " | ".join(columns), "|\n" + "| --- " * len(columns) + "|")
-    for states, gated in [*((n, False) for n in (16, 32, 64, 128, 256)), (16, True)]:
-        shape = (8, 2048, 1536, states)
-        config, _ = look_up(device, Problem(*shape, options.dtype))
-        for direction in DIRECTIONS:
-            tiles = getattr(config, direction)
-            found = resources.count(device, direction, tiles, shape, options.dtype, gated)
-            name, spelled = f"{states}{', gated' * gated}", spell(tiles)
-            print(
-                f"| {name} | {direction} | {spelled} "
-                f"| {found.instructions:.1f} | {found.spills:.2g} | {found.registers} "
-                f"| {found.shared_bytes / 1024:.0f} | {found.warps_per_scheduler:g} |"
-            )
+    device = imaginary_gpu(int(options.family.removeprefix("sm_")))
+    for table in (costs, launches):
+        print_table(list(table(device, options.dtype)))
 
 
 if __name__ == "__main__":

@@ -6,11 +6,13 @@ batch axes may have size one. An absent array is `None`, never zeros.
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+
+T = TypeVar("T")
 
 CHUNK = 32
 """Steps between two saved states, on every back end. Counted from time zero, even in reverse."""
@@ -34,6 +36,8 @@ AXES = {
 }
 WEIGHTS = ("a", "d", "delta_bias")
 FLAGS = ("mask", "restarts")
+GRADIENT = "grad_"
+"""Before the name of an operand, that of its gradient."""
 
 Shape = tuple[int, int, int, int]
 """B, L, D, S."""
@@ -108,6 +112,18 @@ class Problem:
 
 def present(arrays: Operands | Results) -> dict[str, Array]:
     return {name: value for name, value in arrays._asdict().items() if value is not None}
+
+
+def axes_of(name: str) -> str:
+    return AXES[name.removeprefix(GRADIENT)]
+
+
+def as_gradients(values: dict[str, T]) -> dict[str, T]:
+    return {GRADIENT + name: value for name, value in values.items()}
+
+
+def from_gradients(values: dict[str, Array]) -> Operands:
+    return Operands(**{name.removeprefix(GRADIENT): value for name, value in values.items()})
 
 
 def checkpoint_count(length: int) -> int:

@@ -20,16 +20,18 @@ from jax.interpreters import ad, batching, mlir
 
 from mamba_scan import _sharding, backends
 from mamba_scan._operands import (
+    GRADIENT,
     WEIGHTS,
     Mode,
     Operands,
     Problem,
     Results,
+    as_gradients,
     gradient_types,
     present,
     result_types,
 )
-from mamba_scan._sharding import GRADIENT, Arrays, Types
+from mamba_scan._sharding import Arrays, Types
 from mamba_scan.backends import Explanation, Request, reference
 
 _XLA = Explanation("xla", "JAX can differentiate it")
@@ -70,7 +72,7 @@ class _Call:
 
     def outputs(self, inputs: Types) -> Types:
         v = _pick(Operands, inputs)
-        return _as_gradients(gradient_types(v)) if self.is_backward else result_types(v, self.mode)
+        return as_gradients(gradient_types(v)) if self.is_backward else result_types(v, self.mode)
 
     def run(self, choose: Callable[[Problem], Explanation], *values: Array) -> list[Array]:
         def local(arrays: Arrays) -> Arrays:
@@ -79,7 +81,7 @@ class _Call:
             if not self.is_backward:
                 return present(backends.forward(choice, v, self.mode))
             gradients = backends.backward(choice, v, _pick(Results, arrays), self.mode)
-            return _as_gradients(present(gradients))
+            return as_gradients(present(gradients))
 
         arrays = self.named(values)
         outputs = self.outputs(arrays)
@@ -92,10 +94,6 @@ class _Call:
 
 def _pick(kind: Any, arrays: Types) -> Any:
     return kind(**{name: arrays[name] for name in kind._fields if name in arrays})
-
-
-def _as_gradients(values: Types) -> Types:
-    return {GRADIENT + name: value for name, value in values.items()}
 
 
 def _launch(call: _Call, *values: Array) -> list[Array]:

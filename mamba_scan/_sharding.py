@@ -16,17 +16,11 @@ from jax import Array
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import NamedSharding, PartitionSpec
 
-from mamba_scan._operands import AXES
+from mamba_scan._operands import GRADIENT, axes_of
 
 Arrays = dict[str, Array]
 Types = dict[str, Any]
 """Anything with a shape, by name. A gradient's name starts with `GRADIENT`."""
-
-GRADIENT = "grad_"
-
-
-def axes_of(name: str) -> str:
-    return AXES[name.removeprefix(GRADIENT)]
 
 
 class Layout:

@@ -222,6 +222,29 @@ def test_a_sequence_split_across_devices(reverse, check_vma):
     assert programs.largest_exchange(program) <= 4 * arrays["initial_state"].size
 
 
+def test_a_sequence_split_over_an_axis_of_vmap_runs_the_kernels_on_all_parts_at_once():
+    arrays = cases.draw((2, 160, 12, 3), cases.EVERYTHING)
+    axes = {name: 1 if name in cases.PER_STEP else None for name in arrays}
+
+    def in_parts(arrays):
+        split = {
+            name: v if axes[name] is None else v.reshape(2, 4, 40, *v.shape[2:])
+            for name, v in arrays.items()
+        }
+        y, state = jax.vmap(
+            lambda v: compute_mamba_scan(**v, sequence_axis="parts", return_final_state=True),
+            in_axes=(axes,),
+            out_axes=(1, None),
+            axis_name="parts",
+        )(split)
+        return y.reshape(2, 160, 12), state
+
+    arguments = arrays, *cases.cotangents(arrays)
+    program = jax.jit(with_gradients(in_parts)).lower(*arguments).compile()
+    assert programs.kernel_inputs(program) == {(8, 40, 12)}
+    cases.assert_accurate(program(*arguments), cases.expected(arrays))
+
+
 def test_a_split_sequence_keeps_zero_states_zero_and_nans_in_their_document():
     arrays = cases.draw((2, 160, 4, 1), ("segment_ids",))
     arrays["a"][:], arrays["delta"][:], arrays["x"][:, :-1] = 3, 1, 0

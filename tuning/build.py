@@ -24,6 +24,7 @@ _INSTRUCTIONS_A_BYTE = {
     "sm_89": 40,
     "sm_120": 30,
 }
+_FEWEST_STATES = 32  # in a program; or the partial sums would pass a fifth of [B, L, S, D]
 _SPILL_COST = 20  # instructions; it stalls a warp, and these kernels have few
 
 
@@ -55,7 +56,7 @@ def modelled(family: str, counts: list[dict[str, Any]]) -> Table:
             row
             for row in counts
             if (row["direction"], row["dtype"]) == (direction, counted_as)
-            and row["tiles"]["states"] <= states
+            and min(states, _FEWEST_STATES) <= row["tiles"]["states"] <= states
         ]
         _, best = min((cost(row, states), i) for i, row in enumerate(rows))
         entries[Key(direction, dtype, states)] = GpuTiles(**rows[best]["tiles"])

@@ -1,7 +1,9 @@
 """What several back ends have in common."""
 
 import math
+from collections.abc import Sequence
 
+import jax.numpy as jnp
 from jax import Array
 
 LOG2_E, LN_2 = math.log2(math.e), math.log(2)
@@ -28,6 +30,13 @@ LOG1P_OVER_X = (
 
 Softplus needs that for small x, where rounding 1 + x would lose x.
 """
+
+
+def polynomial(coefficients: Sequence[float], x: Array) -> Array:
+    total = jnp.full_like(x, coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
 
 
 def sum_by_group(partial_sums: Array, groups: int) -> Array:

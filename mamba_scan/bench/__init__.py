@@ -1,12 +1,28 @@
-"""Is it faster, and is it still right? Interleaved A/B timing, parity audits, and their records."""
+"""Is it faster, and is it still right? Interleaved A/B timing, parity audits, and their records.
 
-from mamba_scan.bench._cases import DTYPES, MODES, OPTIONS, Case
+The manual covers `Case`, `check`, `compare` and records. The rest serves the tuner and the gate.
+"""
+
+from mamba_scan.bench._cases import DTYPES, MODES, OPTIONS, Case, sha256
 from mamba_scan.bench._check import check
 from mamba_scan.bench._clock import device_lock, interleave
-from mamba_scan.bench._compare import ROUNDS, compare, regressions
-from mamba_scan.bench._records import Interrupted, read_record
+from mamba_scan.bench._compare import ROUNDS, Run, compare, race, regressions
+from mamba_scan.bench._host import Host, describe
+from mamba_scan.bench._parity import in_float64, inaccuracy
+from mamba_scan.bench._reading import read_record
+from mamba_scan.bench._records import (
+    Interrupted,
+    Record,
+    Row,
+    collect,
+    new_record,
+    save,
+    with_progress,
+)
+from mamba_scan.bench._sides import Side, SideLike, spell
 from mamba_scan.bench._statistics import FEWEST_SAMPLES
 from mamba_scan.bench._tables import markdown, print_record
+from mamba_scan.bench._worker import Worker
 
 __all__ = [
     "DTYPES",
@@ -15,13 +31,30 @@ __all__ = [
     "OPTIONS",
     "ROUNDS",
     "Case",
+    "Host",
     "Interrupted",
+    "Record",
+    "Row",
+    "Run",
+    "Side",
+    "SideLike",
+    "Worker",
     "check",
+    "collect",
     "compare",
+    "describe",
     "device_lock",
+    "in_float64",
+    "inaccuracy",
     "interleave",
     "markdown",
+    "new_record",
     "print_record",
+    "race",
     "read_record",
     "regressions",
+    "save",
+    "sha256",
+    "spell",
+    "with_progress",
 ]

@@ -2,22 +2,18 @@
 
 import contextlib
 import os
-import platform
-import subprocess
 from collections.abc import Iterable
-from importlib import metadata
 from pathlib import Path
-from typing import Annotated, Any, Literal, NotRequired, TypedDict
+from typing import Any
 
-import jax
 import msgspec
 import rich.console
 import rich.progress
 
 import mamba_scan
-from mamba_scan._files import BadInput, convert, read_json, write_atomically
-from mamba_scan.bench._cases import Case
-from mamba_scan.bench._sides import Side, git
+from mamba_scan._files import BadInput, write_atomically
+from mamba_scan.bench._device import describe_device
+from mamba_scan.bench._sides import git
 
 SCHEMA_VERSION = 1
 Record = dict[str, Any]
@@ -40,7 +36,7 @@ def new_record(kind: str, **config: Any) -> Record:
     return {
         "schema_version": SCHEMA_VERSION,
         "kind": kind,
-        "device": _describe_device(),
+        "device": describe_device(),
         "config": {"note": "", "commit": commit, "version": mamba_scan.__version__, **config},
         "results": [],
     }
@@ -77,125 +73,3 @@ def with_progress(items: Any, description: str, show: bool) -> Iterable[Any]:
     return rich.progress.track(
         items, description, console=console, auto_refresh=False, transient=True, disable=not show
     )
-
-
-def _describe_device() -> dict[str, Any]:
-    device = jax.local_devices()[0]
-    found = Side("default").explain(Case(1, 1, 1, 1))
-    gpu, limit = device.platform == "gpu", (device.memory_stats() or {}).get("bytes_limit")
-    driver, memory_gb = None, limit and limit / 2**30
-    if gpu:
-        with contextlib.suppress(OSError, subprocess.SubprocessError, ValueError):
-            query = ["--query-gpu=driver_version,memory.total", "--format=csv,noheader,nounits"]
-            driver, mib = subprocess.check_output(["nvidia-smi", "-i0", *query], text=True).split(
-                ","
-            )
-            memory_gb = float(mib) / 1024
-    torch = _version("torch")
-    return {
-        "jax": jax.__version__,
-        "backend": device.platform,
-        "devices": [str(each) for each in jax.local_devices()],
-        "python": platform.python_version(),
-        "device_kind": found.device.kind if found and found.device else device.device_kind,
-        "cpus": os.cpu_count(),
-        "gpu": device.device_kind if gpu else None,
-        "driver": driver,
-        "gpu_memory_gb": memory_gb and round(memory_gb, 1),
-        "torch": torch,
-        "torch_cuda": _version("cuda-toolkit") if torch else None,
-        **{package: _version(package) for package in ("triton", "numba")},
-    }
-
-
-def _version(package: str) -> str | None:
-    return next((found.version for found in metadata.distributions(name=package)), None)
-
-
-# What the readers of a record rely on. Anything else in it is kept, and not looked at.
-_Positive = Annotated[float, msgspec.Meta(gt=0, le=1e300)]
-_Size = Annotated[int, msgspec.Meta(gt=0)]
-
-
-class _Case(TypedDict):
-    batch: _Size
-    seq: _Size
-    dim: _Size
-    state: _Size
-    mode: str
-    dtype: NotRequired[str]
-    options: NotRequired[list[str]]
-    error: NotRequired[str | None]
-
-
-class _Timed(TypedDict, total=False):
-    side: str
-    q1: _Positive
-    q3: _Positive
-    kernel: dict[str, Any] | None
-
-
-class _Tuning(TypedDict):
-    outcome: str
-
-
-class _BenchRow(_Case):
-    before_ms: _Positive | None
-    after_ms: _Positive | None
-    iqr_overlap: bool | None
-    speedup_ci95: NotRequired[tuple[_Positive, _Positive] | None]
-    verdict: NotRequired[Literal["faster", "slower"] | None]
-    before: NotRequired[_Timed]
-    after: NotRequired[_Timed]
-    tuning: NotRequired[_Tuning]
-
-
-class _Difference(TypedDict):
-    different_elements: int | None
-    relative_error: float | None
-
-
-class _CheckRow(_Case):
-    status: Literal["pass", "fail"]
-    arrays: dict[str, _Difference]
-
-
-class _Header(TypedDict):
-    schema_version: NotRequired[int]
-    kind: NotRequired[Literal["bench", "check", "gate"]]
-    device: dict[str, Any]
-    config: dict[str, Any]
-
-
-class _Bench(TypedDict):
-    results: list[_BenchRow]
-
-
-class _Check(TypedDict):
-    status: Literal["pass", "fail", "incomplete"]
-    results: list[_CheckRow]
-
-
-class _GateRow(TypedDict):
-    window: int
-    kl: float | None
-    top1_agreement: float
-    status: Literal["pass", "fail"]
-
-
-class _Gate(TypedDict):
-    status: Literal["pass", "fail", "incomplete"]
-    results: list[_GateRow]
-    summary: NotRequired[dict[str, dict[str, float | None]]]
-
-
-def read_record(path: str | Path) -> Record:
-    """A record with no `schema_version` or `kind` is taken for an A/B with medians only."""
-    path = Path(path)
-    record = read_json(path)
-    version = convert(record, dict, path).get("schema_version", 0)
-    if isinstance(version, int) and version > SCHEMA_VERSION:
-        raise BadInput(f"{path} has schema version {version}. Upgrade mamba_scan to read it.")
-    kind = convert(record, _Header, path).get("kind", "bench")
-    convert(record, {"bench": _Bench, "check": _Check, "gate": _Gate}[kind], path)
-    return {"kind": kind} | record

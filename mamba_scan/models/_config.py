@@ -1,6 +1,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from mamba_scan._rounding import ceil_div
+
 
 @dataclass(frozen=True)
 class MambaConfig:
@@ -32,4 +34,6 @@ class MambaConfig:
 
     @property
     def rank(self) -> int:
-        return -(-self.hidden_size // 16) if self.time_step_rank == "auto" else self.time_step_rank
+        return (
+            ceil_div(self.hidden_size, 16) if self.time_step_rank == "auto" else self.time_step_rank
+        )

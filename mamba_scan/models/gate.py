@@ -12,10 +12,19 @@ import numpy as np
 
 from mamba_scan import compute_mamba_scan
 from mamba_scan._files import BadInput
-from mamba_scan.bench import Case, device_lock
-from mamba_scan.bench._cases import sha256
-from mamba_scan.bench._records import Record, Row, collect, new_record, save, with_progress
-from mamba_scan.bench._sides import Side, SideLike
+from mamba_scan.bench import (
+    Case,
+    Record,
+    Row,
+    Side,
+    SideLike,
+    collect,
+    device_lock,
+    new_record,
+    save,
+    sha256,
+    with_progress,
+)
 from mamba_scan.models import MambaLM
 
 WINDOWS, WINDOW = 5, 2048

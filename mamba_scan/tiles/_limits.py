@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from mamba_scan._operands import CHUNK
+from mamba_scan._rounding import round_up
 from mamba_scan.tiles._config import TPU_LANES, Device, GpuTiles, Tiles, TpuTiles
 
 
@@ -56,17 +57,18 @@ def misfit(tiles: Tiles, device: Device, direction: str, states: int) -> str | N
 
 
 def shared_bytes(tiles: GpuTiles, direction: str) -> int:
-    patch = tiles.states * tiles.channels
+    states, channels, steps = tiles.states, tiles.channels, tiles.steps
+    patch = states * channels
     if direction == "forward":
-        staged = tiles.steps * 2 * (tiles.channels + tiles.states)
-        return 4 * (staged + tiles.steps * patch // tiles.thread_states)
-    staged = CHUNK * (6 * tiles.channels + 2 * tiles.states) + (CHUNK // tiles.steps + 1) * patch
-    return 4 * (staged + tiles.steps * patch // min(tiles.thread_states, tiles.thread_channels))
+        return 4 * (steps * 2 * (channels + states) + steps * patch // tiles.thread_states)
+    staged = CHUNK * (4 * channels + states) + steps * (2 * channels + states)
+    exchanged = steps * patch // min(tiles.thread_states, tiles.thread_channels)
+    return 4 * (staged + CHUNK // steps * patch + exchanged)
 
 
 def vmem_bytes(tiles: TpuTiles, direction: str, states: int) -> int:
     """Blocks are double-buffered, and padded to 8 sublanes by 128 lanes."""
-    chunks, rows = tiles.steps // CHUNK, -(-states // 8) * 8
+    chunks, rows = tiles.steps // CHUNK, round_up(states, 8)
     state, by_step = rows * tiles.channels, tiles.steps * tiles.channels
     columns, flags = chunks * rows * TPU_LANES, tiles.steps * TPU_LANES
     if direction == "forward":

@@ -4,7 +4,8 @@ import functools
 
 from mamba_scan._operands import Problem
 from mamba_scan.tiles._config import DIRECTIONS, Device, TileConfig, Tiles
-from mamba_scan.tiles._rule import by_rule, fit
+from mamba_scan.tiles._fit import balanced, fit
+from mamba_scan.tiles._rule import by_rule
 from mamba_scan.tiles._table import SHIPPED, Key, Table, file_name
 from mamba_scan.tiles._tuned import tuned_table
 
@@ -17,15 +18,15 @@ def look_up(device: Device, problem: Problem, own: Table | None = None) -> tuple
     tables = [table for table in candidates if table]
 
     def find(direction: str) -> tuple[Tiles, str]:
-        for table in tables:
-            if tiles := table.find(Key.of(direction, problem)):
-                return tiles, table.source
-        return by_rule(device, direction, problem.states), "modelled"
+        entries = ((table.find(Key.of(direction, problem)), table.source) for table in tables)
+        ruled = by_rule(device, direction, problem.states), "modelled"
+        tiles, source = next(((tiles, source) for tiles, source in entries if tiles), ruled)
+        if source == "modelled":  # a timing knows better
+            tiles = balanced(tiles, device, direction, problem)
+        return fit(tiles, device, direction, problem), source
 
-    found = {direction: find(direction) for direction in DIRECTIONS}
-    parts = [fit(tiles, device, direction, problem) for direction, (tiles, _) in found.items()]
-    source = min((source for _, source in found.values()), key=_SOURCES.index)
-    return TileConfig(device.implementation, *parts), source
+    (forward, backward), sources = zip(*map(find, DIRECTIONS), strict=True)
+    return TileConfig(device.implementation, forward, backward), min(sources, key=_SOURCES.index)
 
 
 @functools.cache

@@ -11,8 +11,8 @@ import msgspec
 
 from mamba_scan._files import BadInput, convert, read_json
 from mamba_scan._operands import Problem
+from mamba_scan._rounding import power_of_two_from
 from mamba_scan.tiles._config import TILE_TYPES, Tiles
-from mamba_scan.tiles._rule import power_of_two_from
 
 SCHEMA_VERSION = 1
 KERNEL_VERSION = 1

@@ -52,16 +52,16 @@ def candidates(device: Device, direction: str, problem: Problem) -> dict[Tiles, 
 def _grid(device: Device, direction: str, states: int) -> Iterable[tuple[int, ...]]:
     if device.implementation == "pallas":
         return itertools.product((32, 64, 128, 256, 512, 1024), (128, 256, 512, 1024, 2048))
-    # Narrower backward tiles would write partial sums of more than a fifth of [B, L, S, D].
-    forward = direction == "forward"
     if device.implementation == "numba":
         lanes = CPU_LANES[device.family]
         return (
             (rows, vectors * lanes, task_channels)
             for rows, vectors in itertools.product((1, 2, 4), repeat=2)
             if rows <= states and 2 <= rows * vectors <= 8
-            for task_channels in ((64, 128, 256) if forward else (32, 64, 128, 256))
+            for task_channels in (64, 128, 512, 1024)
         )
+    # Narrower backward tiles would write partial sums of more than a fifth of [B, L, S, D].
+    forward = direction == "forward"
     return itertools.product(
         sorted({min(states, size) for size in ((32, 64, 128) if forward else (32, 64))}),
         (8, 16, 32, 64) if forward else (32, 64, 128),

@@ -7,9 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mamba_scan import TileConfig
-from mamba_scan.bench import Case, _parity, interleave
-from mamba_scan.bench._host import Host, describe
-from mamba_scan.bench._worker import Worker
+from mamba_scan.bench import Case, Host, Worker, describe, in_float64, inaccuracy, interleave
 from mamba_scan.tiles import Device, GpuTiles, Tiles
 
 HANG_SECONDS = 120.0
@@ -45,7 +43,7 @@ class Track:
         waiting = iter(configs)
         threads = concurrent.futures.ThreadPoolExecutor(self.count + 1)
         try:
-            truth = threads.submit(_parity.in_float64, self.work)
+            truth = threads.submit(in_float64, self.work)
             admit = functools.partial(self._admit, case, waiting, truth.result, has_time)
             list(threads.map(admit, range(self.count)))
         finally:
@@ -75,9 +73,7 @@ class Track:
                 fault = None
                 if isinstance(tiles, GpuTiles):
                     fault = self.host(index).apply(resource_fault, self.device, case, tiles)
-                fault = fault or _parity.inaccuracy(
-                    self._ready(tiles, index).outputs(tiles), truth()
-                )
+                fault = fault or inaccuracy(self._ready(tiles, index).outputs(tiles), truth())
                 if fault:
                     self.dropped[tiles] = fault
                 else:

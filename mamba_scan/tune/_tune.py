@@ -11,12 +11,22 @@ import jax
 
 from mamba_scan._files import BadInput
 from mamba_scan._operands import CHUNK, Shape
-from mamba_scan.bench import DTYPES, ROUNDS, Case, device_lock
-from mamba_scan.bench._compare import Run, race
-from mamba_scan.bench._records import Record, Row, collect, new_record, with_progress
-from mamba_scan.bench._sides import Side, spell
-from mamba_scan.tiles import Device, Key, TileConfig, Tiles, look_up
-from mamba_scan.tiles._tuned import store, tuned_path, tuned_table
+from mamba_scan.bench import (
+    DTYPES,
+    ROUNDS,
+    Case,
+    Record,
+    Row,
+    Run,
+    Side,
+    collect,
+    device_lock,
+    new_record,
+    race,
+    spell,
+    with_progress,
+)
+from mamba_scan.tiles import Device, Key, TileConfig, Tiles, look_up, store, tuned_path, tuned_table
 from mamba_scan.tune._search import halve
 from mamba_scan.tune._space import candidates, default_shapes
 from mamba_scan.tune._track import Track

@@ -49,7 +49,7 @@ def test_an_entry_holds_for_nearby_shapes_only():
 
 
 @pytest.mark.parametrize("family", [*GPU_LIMITS, "sm_87", "sm_200"])
-def test_gpu_tiles_fit_at_every_size_and_give_a_thread_the_same_work(family):
+def test_gpu_tiles_fit_at_every_size_and_give_a_thread_no_more_work(family):
     device = Device("triton", "made up", family, 100)
     for states in [*range(1, 300), 512, 5000]:
         for length, channels in (1, 1), (1, 1000), (100, 20), (100, 1000):
@@ -58,7 +58,17 @@ def test_gpu_tiles_fit_at_every_size_and_give_a_thread_the_same_work(family):
             for direction in DIRECTIONS:
                 tiles = getattr(config, direction)
                 assert not misfit(tiles, device, direction, states)
-                assert tiles.thread_states * tiles.thread_channels == 8 or states < 3
+                assert tiles.thread_states * tiles.thread_channels in (4, 8) or states < 3
+
+
+def test_a_gpu_that_would_be_loaded_unevenly_gets_finer_tiles_unless_they_were_timed():
+    device, uneven = imaginary_gpu(90), Problem(8, 2048, 1536, 16, "bfloat16")
+    coarse, _ = look_up(device, replace(uneven, batch=88))
+    fine, _ = look_up(device, uneven)
+    assert fine.forward == replace(coarse.forward, thread_channels=1) != coarse.forward
+    assert fine.backward == replace(coarse.backward, channels=32) != coarse.backward
+    store(device, {Key.of(each, uneven): getattr(coarse, each) for each in DIRECTIONS})
+    assert look_up(device, uneven) == (coarse, "tuned")
 
 
 def test_one_narrow_row_still_gives_every_core_a_task():

@@ -11,6 +11,8 @@ from mamba_scan._operands import (
     Operands,
     Problem,
     Results,
+    as_gradients,
+    from_gradients,
     gradient_types,
     present,
     result_types,
@@ -41,9 +43,9 @@ def forward(v: Operands, mode: Mode, tiles: CpuTiles, device: Device) -> Results
 def backward(
     v: Operands, upstream: Results, mode: Mode, tiles: CpuTiles, device: Device
 ) -> Operands:
-    types = {f"grad_{name}": kind for name, kind in gradient_types(v).items()}
+    types = as_gradients(gradient_types(v))
     outputs = _run("backward", present(v) | present(upstream), types, mode, tiles)
-    dv = Operands(**{name.removeprefix("grad_"): value for name, value in outputs.items()})
+    dv = from_gradients(outputs)
     return dv._replace(b=sum_by_group(dv.b, v.b.shape[-2]), c=sum_by_group(dv.c, v.c.shape[-2]))
 
 

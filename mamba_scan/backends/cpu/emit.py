@@ -11,6 +11,8 @@ from typing import Any, Generic, Protocol, Self, TypeVar
 
 from llvmlite import ir
 
+from mamba_scan._rounding import ceil_div
+
 I1, I8, I16, I32, I64 = map(ir.IntType, (1, 8, 16, 32, 64))
 POINTER, VOID = ir.PointerType(), ir.VoidType()
 
@@ -99,7 +101,7 @@ def _slot(kind: ir.Type) -> ir.Value:
 
 def stack(size: int) -> Int:
     """The address of `size` zeroed bytes that last until the function returns."""
-    kind = ir.ArrayType(I64, -(-size // 8))
+    kind = ir.ArrayType(I64, ceil_div(size, 8))
     slot = _slot(kind)
     builder().store(kind(None), slot)
     return address_of(slot)

@@ -48,6 +48,7 @@ def _source_digest() -> str:
         *sorted(here.glob("*.py")),
         here.parent / "_shared.py",
         here.parents[1] / "_operands.py",
+        here.parents[1] / "_rounding.py",
     ]
     return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 

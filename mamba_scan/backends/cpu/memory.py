@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from llvmlite import ir
 
+from mamba_scan._rounding import ceil_div
 from mamba_scan.backends.cpu import emit
 from mamba_scan.backends.cpu.emit import I8, I16, I32, VOID, Int, IntLike, builder, call, pointer
 from mamba_scan.backends.cpu.simd import F32, Floats, bits, integers, splat
@@ -156,5 +157,5 @@ class Arena:
     def array(self, *shape: int, width: int) -> Scratch:
         array = Scratch(self.address + self.size, shape, width)
         # An odd number of lines, or equal indices of two arrays would share a cache set.
-        self.size += (-(-4 * width * math.prod(shape) // CACHE_LINE) | 1) * CACHE_LINE
+        self.size += (ceil_div(4 * width * math.prod(shape), CACHE_LINE) | 1) * CACHE_LINE
         return array

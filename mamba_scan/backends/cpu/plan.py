@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from mamba_scan._operands import AXES, CHUNK, Mode
+from mamba_scan._operands import CHUNK, Mode, axes_of
 from mamba_scan.backends.cpu.emit import Int
 from mamba_scan.tiles import CpuTiles
 
@@ -24,7 +24,7 @@ class Plan:
     inputs: tuple[tuple[str, str], ...]
     """The name and type of each buffer, in order."""
     outputs: tuple[tuple[str, str], ...]
-    """Likewise. A gradient's name is "grad_" and then its operand's."""
+
     shared_weights: tuple[str, ...]
     """Weights that have one row for the whole batch."""
     mode: Mode
@@ -68,4 +68,4 @@ class Plan:
             "h": self.c_groups,
             "k": (sizes.length - 1) // CHUNK,
         }
-        return [extent[axis] for axis in "b" + AXES[name.removeprefix("grad_")]]
+        return [extent[axis] for axis in "b" + axes_of(name)]

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from mamba_scan._operands import CHUNK
+from mamba_scan._rounding import ceil_div
 from mamba_scan.backends._shared import LOG2_E
 from mamba_scan.backends.cpu.emit import Int, IntLike, Variable, countdown, loop, minimum, when
 from mamba_scan.backends.cpu.functions import exp2, sigmoid, softplus_and_sigmoid, unpaced
@@ -125,7 +126,7 @@ class Chunk:
         group = task.band // (plan.bands // (plan.b_groups if name == "b" else plan.c_groups))
         line = CACHE_LINE // 4
         # An odd number of lines a step, or a pass would find all its steps in one cache set.
-        values = task.arena.array(CHUNK, (-(-plan.states // line) | 1) * line, width=1)
+        values = task.arena.array(CHUNK, (ceil_div(plan.states, line) | 1) * line, width=1)
         for t in loop(self.steps):
             step = self.step(t)
             for lanes in state_lanes(plan.states, plan.lanes):
@@ -186,7 +187,7 @@ class Strip:
     def prefetch_next(self, chunk: Chunk, states: Span) -> None:
         """Fetches a share of the next strip's rows. Hardware prefetchers miss such long strides."""
         task, plan = self.task, self.task.plan
-        share = -(-CHUNK // (plan.states // plan.pass_states))
+        share = ceil_div(CHUNK, plan.states // plan.pass_states)
         first = states.first // states.size * share
         onward = self.is_last.select(CHUNK if plan.direction == "forward" else -CHUNK, 0)
         channel = self.is_last.select(task.first_channel, self.lanes.first + task.width)

@@ -1,8 +1,8 @@
 """The backward kernel.
 
-Chunks are taken last first, with a whole chunk's inputs in shared memory. A first sweep from the
-checkpoint finds the state that enters each window of the chunk. Then each window, last first, is
-replayed onto a tape in registers, and the state's gradient `g` walks back along that tape. As a
+Chunks are taken last first, with all that drives the state in shared memory. A first sweep from
+the checkpoint finds the state that enters each window of the chunk. Then each window, last first,
+is replayed onto a tape in registers, and the state's gradient `g` walks back along that tape. As a
 window's slot in shared memory falls free, the window one chunk earlier takes it.
 
 Sums over other programs' channels or states are written as partial sums, never with atomics.
@@ -16,25 +16,17 @@ from triton.experimental.gluon.language import shared_memory_descriptor as Share
 
 from mamba_scan.backends.gpu import split, staging
 from mamba_scan.backends.gpu.functions import LN_2, sigmoid
-from mamba_scan.backends.gpu.layouts import (
-    by_channel,
-    dot_own_channels,
-    dot_own_states,
-    over_threads,
-    summing_channels,
-    summing_states,
-)
+from mamba_scan.backends.gpu.layouts import by_channel, patch
 from mamba_scan.backends.gpu.program import (
     CHUNK,
     Program,
     advanced,
     checkpoint_index,
-    load_channels,
+    fetch,
     load_flags,
     load_patch,
     load_rate,
     load_skip,
-    load_states,
     load_weight,
     locate,
     masked,
@@ -48,18 +40,27 @@ from mamba_scan.backends.gpu.program import (
     within_sequence,
 )
 from mamba_scan.backends.gpu.staging import per_channel, per_state
+from mamba_scan.backends.gpu.sums import (
+    both_over_states,
+    dot_own_channels,
+    dot_own_states,
+    over_channels,
+    over_states,
+)
 
 
 class Staged(NamedTuple):
-    """One chunk in shared memory. `drive` is dt * x, and `dy` is the gradient before the gate."""
+    """Shared memory. `drive` is dt * x, and `dy` is the gradient before the gate."""
 
+    # A slot for each window of a chunk.
     x: Shared
     dt: Shared
     drive: Shared
-    dy: Shared
     b: Shared
-    c: Shared
     dt_slope: Shared
+    # One window, since the sweep needs none of these.
+    dy: Shared
+    c: Shared
     dz_over_y: Shared
 
 
@@ -100,18 +101,21 @@ def mamba_scan_backward(
     skip = None if d is None else load_skip(d, program, plan)
     bias = None if delta_bias is None else load_weight(delta_bias, "delta_bias", program, plan)
     staged = _allocate(slots, plan)
-    entering = staging.allocate(slots, plan.tiles.states, plan.tiles.channels)
-    next_checkpoint = staging.allocate(1, plan.tiles.states, plan.tiles.channels)
+    # The last window's state never leaves the registers, so its slot holds the next checkpoint.
+    entering = staging.allocate_states(slots, plan)
 
     last_chunk = (program.end - 1) // CHUNK * CHUNK
-    last_checkpoint = _checkpoint(checkpoints, initial_state, program, last_chunk, plan)
-    staging.put(next_checkpoint, 0, last_checkpoint)
+    last_window = (program.end - 1) // steps * steps
+    checkpoint = _checkpoint(checkpoints, initial_state, program, last_chunk, plan)
+    entering.index(slots - 1).store(checkpoint)
     for i in range(slots):
         # Slots past the end of the sequence start out with the chunk before.
         first = last_chunk + i * steps
         first = gl.where(first < program.end, first, first - CHUNK)
-        fetched = _fetch(x, b, c, delta, z, dy, mask, program, first, plan)
-        _stage(staged, i, fetched, z, bias, mask, program, first, plan)
+        inputs = fetch(x, b, plan.b_groups, delta, mask, program, first, plan)
+        _stage_inputs(staged, i, inputs, bias, mask, program, first, plan)
+    readout = fetch(dy, c, plan.c_groups, z, mask, program, last_window, plan)
+    _stage_readout(staged, readout, z, mask, plan)
 
     g = split.entering(dfinal, local, decay, program, plan)
     da = gl.zeros_like(rate)
@@ -123,43 +127,42 @@ def mamba_scan_backward(
         chunk_live = load_flags(mask, program, chunk, plan)
         chunk_restarting = load_flags(restarts, program, chunk, plan)
 
-        state = staging.get(next_checkpoint, 0, rate)
-        upcoming = _checkpoint(checkpoints, initial_state, program, chunk - CHUNK, plan)
+        h = entering.index(slots - 1).load(patch(plan))
+        checkpoint = _checkpoint(checkpoints, initial_state, program, chunk - CHUNK, plan)
         for i in range(last_slot):
-            staging.put(entering, i, state)
-            state = _sweep(state, rate, staged, i, restarts, chunk_restarting >> i * steps, plan)
-        staging.put(entering, last_slot, state)
-        staging.put(next_checkpoint, 0, upcoming)
+            entering.index(i).store(h)
+            h = _sweep(h, rate, staged, i, restarts, chunk_restarting >> i * steps, plan)
+        entering.index(slots - 1).store(checkpoint)
 
         for slots_done in range(last_slot + 1):
             slot = last_slot - slots_done
             start = chunk + slot * steps
             live, restarting = chunk_live >> slot * steps, chunk_restarting >> slot * steps
 
-            h = staging.get(entering, slot, rate)
             tape, dc_parts, y_parts = _replay(h, rate, staged, slot, restarts, restarting, plan)
-            dc = over_threads(dc_parts, summing_channels(plan))
+            dc = over_channels(dc_parts, plan)
             store_states(grad_c, masked(dc, mask, live, plan), program, start, plan)
             if z is not None:
-                y = over_threads(y_parts, summing_states(plan))
+                y = over_states(y_parts, plan)
                 if d is not None:
                     y += skip * staging.get(staged.x, slot, dd)
-                dz = y * staging.get(staged.dz_over_y, slot, dd)
+                dz = y * staging.get(staged.dz_over_y, 0, dd)
                 store_channels(grad_z, masked(dz, mask, live, plan), program, start, plan)
             staging.barrier()  # or the loads above stay in registers for the walk back, and spill
-            ahead = _fetch(x, b, c, delta, z, dy, mask, program, start - CHUNK, plan)
+            inputs = fetch(x, b, plan.b_groups, delta, mask, program, start - CHUNK, plan)
+            readout = fetch(dy, c, plan.c_groups, z, mask, program, start - steps, plan)
 
             g, da, parts = _walk_back(g, da, tape, rate, staged, slot, restarts, restarting, plan)
             db_parts, ddrive_parts, ddt_parts = parts
-            db = over_threads(db_parts, summing_channels(plan))
+            db = over_channels(db_parts, plan)
             store_states(grad_b, masked(db, mask, live, plan), program, start, plan)
 
-            ddrive = over_threads(ddrive_parts, summing_states(plan))
+            ddrive, ddt = both_over_states(ddrive_parts, ddt_parts, plan)
             x_now = staging.get(staged.x, slot, dd)
             dx = ddrive * staging.get(staged.dt, slot, dd)
-            ddelta = ddrive * x_now + over_threads(ddt_parts, summing_states(plan)) * LN_2
+            ddelta = ddrive * x_now + ddt * LN_2
             if d is not None:
-                dy_now = staging.get(staged.dy, slot, dd)
+                dy_now = staging.get(staged.dy, 0, dd)
                 dx += dy_now * skip
                 dd += dy_now * x_now
             if plan.softplus:
@@ -169,7 +172,9 @@ def mamba_scan_backward(
                 dbias += within_sequence(ddelta, program, start, plan)
             store_channels(grad_x, masked(dx, mask, live, plan), program, start, plan)
             store_channels(grad_delta, ddelta, program, start, plan)
-            _stage(staged, slot, ahead, z, bias, mask, program, start - CHUNK, plan)
+            _stage_inputs(staged, slot, inputs, bias, mask, program, start - CHUNK, plan)
+            _stage_readout(staged, readout, z, mask, plan)
+            h = entering.index(gl.maximum(slot - 1, 0)).load(patch(plan))
 
     store_patch(grad_a, segment_index(program), da, program, plan)
     if d is not None:
@@ -218,8 +223,8 @@ def _replay(
         remains = restarted(decay * h, restarts, restarting, t)
         h = remains + per_state(staged.b, slot, t, plan) * per_channel(staged.drive, slot, t, plan)
         tape += ((decay, remains),)
-        dc_parts += (dot_own_channels(h, per_channel(staged.dy, slot, t, plan), plan),)
-        y_parts += (dot_own_states(h, per_state(staged.c, slot, t, plan), plan),)
+        dc_parts += (dot_own_channels(h, per_channel(staged.dy, 0, t, plan), plan),)
+        y_parts += (dot_own_states(h, per_state(staged.c, 0, t, plan), plan),)
     return tape, dc_parts, y_parts
 
 
@@ -240,7 +245,7 @@ def _walk_back(
     steps: gl.constexpr = plan.tiles.steps
     for t in gl.static_range(steps - 1, -1, -1):
         decay, remains = tape[t]
-        g += per_state(staged.c, slot, t, plan) * per_channel(staged.dy, slot, t, plan)
+        g += per_state(staged.c, 0, t, plan) * per_channel(staged.dy, 0, t, plan)
         db = (dot_own_channels(g, per_channel(staged.drive, slot, t, plan), plan),) + db
         ddrive = (dot_own_states(g, per_state(staged.b, slot, t, plan), plan),) + ddrive
         dexponent = g * remains
@@ -258,11 +263,11 @@ def _allocate(slots: gl.constexpr, plan: gl.constexpr) -> Staged:
         x=staging.allocate(slots, steps, plan.tiles.channels),
         dt=staging.allocate(slots, steps, plan.tiles.channels),
         drive=staging.allocate(slots, steps, plan.tiles.channels),
-        dy=staging.allocate(slots, steps, plan.tiles.channels),
+        dy=staging.allocate(1, steps, plan.tiles.channels),
         b=staging.allocate(slots, steps, plan.tiles.states),
-        c=staging.allocate(slots, steps, plan.tiles.states),
+        c=staging.allocate(1, steps, plan.tiles.states),
         dt_slope=staging.allocate(slots, steps, plan.tiles.channels),
-        dz_over_y=staging.allocate(slots, steps, plan.tiles.channels),
+        dz_over_y=staging.allocate(1, steps, plan.tiles.channels),
     )
 
 
@@ -278,55 +283,38 @@ def _checkpoint(
 
 
 @gluon.jit
-def _fetch(
-    x: Tensor,
-    b: Tensor,
-    c: Tensor,
-    delta: Tensor,
-    z: Tensor,
-    dy: Tensor,
-    mask: Tensor,
-    program: Program,
-    start: Tensor,
-    plan: gl.constexpr,
-) -> tuple[Tensor, ...]:
-    return (
-        load_channels(x, program, start, plan),
-        load_states(b, plan.b_groups, program, start, plan),
-        load_states(c, plan.c_groups, program, start, plan),
-        load_channels(delta, program, start, plan),
-        load_channels(z, program, start, plan),
-        load_channels(dy, program, start, plan),
-        load_flags(mask, program, start, plan),
-    )
-
-
-@gluon.jit
-def _stage(
+def _stage_inputs(
     staged: Staged,
     slot: Tensor,
     fetched: gl.tuple,
-    z: Tensor,
     bias: Tensor,
     mask: Tensor,
     program: Program,
     start: Tensor,
     plan: gl.constexpr,
 ) -> None:
-    x_now, b_now, c_now, delta_now, z_now, dy_now, live = fetched
-    x_now, dy_now = masked(x_now, mask, live, plan), dy_now.to(gl.float32)
-    dt, slope = step_size(delta_now, bias, program, start, plan)
+    x, b, delta, live = fetched
+    x = masked(x, mask, live, plan)
+    dt, slope = step_size(delta, bias, program, start, plan)
     dt = masked(dt, mask, live, plan)
     if plan.softplus:
         staging.put(staged.dt_slope, slot, slope)
-    if z is not None:
-        z_now = z_now.to(gl.float32)
-        opening = sigmoid(z_now)
-        staging.put(staged.dz_over_y, slot, dy_now * opening * (1.0 + z_now * (1.0 - opening)))
-        dy_now *= z_now * opening
-    staging.put(staged.x, slot, x_now)
+    staging.put(staged.x, slot, x)
     staging.put(staged.dt, slot, dt)
-    staging.put(staged.drive, slot, dt * x_now)
-    staging.put(staged.dy, slot, masked(dy_now, mask, live, plan))
-    staging.put(staged.b, slot, masked(b_now, mask, live, plan))
-    staging.put(staged.c, slot, masked(c_now, mask, live, plan))
+    staging.put(staged.drive, slot, dt * x)
+    staging.put(staged.b, slot, masked(b, mask, live, plan))
+
+
+@gluon.jit
+def _stage_readout(
+    staged: Staged, fetched: gl.tuple, z: Tensor, mask: Tensor, plan: gl.constexpr
+) -> None:
+    dy, c, gate, live = fetched
+    dy = dy.to(gl.float32)
+    if z is not None:
+        gate = gate.to(gl.float32)
+        opening = sigmoid(gate)
+        staging.put(staged.dz_over_y, 0, dy * opening * (1.0 + gate * (1.0 - opening)))
+        dy *= gate * opening
+    staging.put(staged.dy, 0, masked(dy, mask, live, plan))
+    staging.put(staged.c, 0, masked(c, mask, live, plan))

@@ -11,17 +11,13 @@ from triton.experimental.gluon.language import tensor as Tensor
 
 from mamba_scan.backends.gpu import split, staging
 from mamba_scan.backends.gpu.functions import sigmoid
-from mamba_scan.backends.gpu.layouts import dot_own_states, over_threads, summing_states
 from mamba_scan.backends.gpu.program import (
     CHUNK,
-    Program,
     advanced,
     checkpoint_index,
-    load_channels,
-    load_flags,
+    fetch,
     load_rate,
     load_skip,
-    load_states,
     load_weight,
     locate,
     masked,
@@ -30,6 +26,7 @@ from mamba_scan.backends.gpu.program import (
     store_patch,
 )
 from mamba_scan.backends.gpu.staging import per_channel, per_state
+from mamba_scan.backends.gpu.sums import dot_own_states, over_states
 
 
 @gluon.jit
@@ -63,21 +60,24 @@ def mamba_scan_forward(
     bs = staging.allocate(1, steps, plan.tiles.states)
     cs = staging.allocate(1, steps, plan.tiles.states)
 
-    ahead = _fetch(x, b, c, delta, z, mask, restarts, program, program.begin, plan)
+    inputs = fetch(x, b, plan.b_groups, delta, mask, program, program.begin, plan)
+    readout = fetch(None, c, plan.c_groups, z, restarts, program, program.begin, plan)
     h = split.entering(initial_state, local, decay, program, plan)
     for start in range(program.begin, program.end, steps):
         if checkpoints is not None:
             if (start % CHUNK == 0) & (start > 0):
                 store_patch(checkpoints, checkpoint_index(program, start, plan), h, program, plan)
 
-        x_now, b_now, c_now, delta_now, z_now, live, restarting = ahead
+        x_now, b_now, delta_now, live = inputs
+        c_now, z_now, restarting = readout[1:]
         x_now = masked(x_now, mask, live, plan)
         dt = masked(step_size(delta_now, bias, program, start, plan)[0], mask, live, plan)
         staging.put(dts, 0, dt)
         staging.put(drives, 0, dt * x_now)
         staging.put(bs, 0, masked(b_now, mask, live, plan))
         staging.put(cs, 0, c_now.to(gl.float32))
-        ahead = _fetch(x, b, c, delta, z, mask, restarts, program, start + steps, plan)
+        inputs = fetch(x, b, plan.b_groups, delta, mask, program, start + steps, plan)
+        readout = fetch(None, c, plan.c_groups, z, restarts, program, start + steps, plan)
 
         parts = ()
         for t in gl.static_range(steps):
@@ -86,7 +86,7 @@ def mamba_scan_forward(
             h = advanced(h, kept, added, restarts, restarting, t)
             parts += (dot_own_states(h, per_state(cs, 0, t, plan), plan),)
 
-        y_now = over_threads(parts, summing_states(plan))
+        y_now = over_states(parts, plan)
         if d is not None:
             y_now += skip * x_now
         if z is not None:
@@ -98,27 +98,3 @@ def mamba_scan_forward(
     elif final_state is not None:
         if program.segment == program.segments - 1:
             store_patch(final_state, program.row, h, program, plan)
-
-
-@gluon.jit
-def _fetch(
-    x: Tensor,
-    b: Tensor,
-    c: Tensor,
-    delta: Tensor,
-    z: Tensor,
-    mask: Tensor,
-    restarts: Tensor,
-    program: Program,
-    start: Tensor,
-    plan: gl.constexpr,
-) -> tuple[Tensor, ...]:
-    return (
-        load_channels(x, program, start, plan),
-        load_states(b, plan.b_groups, program, start, plan),
-        load_states(c, plan.c_groups, program, start, plan),
-        load_channels(delta, program, start, plan),
-        load_channels(z, program, start, plan),
-        load_flags(mask, program, start, plan),
-        load_flags(restarts, program, start, plan),
-    )

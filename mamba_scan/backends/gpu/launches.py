@@ -14,10 +14,13 @@ from mamba_scan._operands import (
     Mode,
     Operands,
     Results,
+    as_gradients,
+    from_gradients,
     gradient_types,
     present,
     result_types,
 )
+from mamba_scan._rounding import ceil_div
 from mamba_scan.backends._shared import sum_by_group
 from mamba_scan.backends.gpu.backward_kernel import mamba_scan_backward
 from mamba_scan.backends.gpu.forward_kernel import mamba_scan_forward
@@ -84,9 +87,9 @@ def backward(
         return parts.sum(1).astype(types[name].dtype)
 
     types = gradient_types(v)
-    outputs = {f"grad_{name}": partial_sums(name, kind) for name, kind in types.items()}
-    parts = grid.run(mamba_scan_backward, inputs, outputs)
-    return Operands(**{name: total(name, parts[f"grad_{name}"]) for name in types})
+    outputs = {name: partial_sums(name, kind) for name, kind in types.items()}
+    parts = from_gradients(grid.run(mamba_scan_backward, inputs, as_gradients(outputs)))
+    return Operands(**{name: total(name, value) for name, value in present(parts).items()})
 
 
 class _Grid:
@@ -96,7 +99,7 @@ class _Grid:
         self.launcher, self.plan = launcher, plan
         self.batch, length, _ = v.x.shape
         self.extent = length, plan.segment_length(self.batch, length, device.cores)
-        self.segments = -(-length // self.extent[1])
+        self.segments = ceil_div(length, self.extent[1])
         self.operands = {
             name: _pack_bits(value, plan.reverse) if name in FLAGS else value
             for name, value in present(v).items()

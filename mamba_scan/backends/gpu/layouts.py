@@ -1,53 +1,109 @@
-"""Which thread holds which element, and the sums that cross threads."""
+"""Which thread holds which element, and where each lies in shared memory.
+
+A layout is a list of bases: what each bit of a register's, lane's or warp's number, or of an
+address, adds to an element's index.
+"""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language import tensor as Tensor
 
 from mamba_scan.backends.gpu.plan import Plan
 
-
-@gluon.constexpr_function
-def _blocked(
-    shape: list[int], per_thread: list[int], order: list[int], warps: int
-) -> gl.BlockedLayout:
-    """Deals out lanes, then warps, along `order`. Any that are left over repeat its last axis."""
-    left = [max(1, shape[axis] // per_thread[axis]) for axis in range(len(shape))]
-    levels = []
-    for budget in (32, warps):
-        level = [1] * len(shape)
-        for axis in order:
-            level[axis] = budget if axis == order[-1] else min(budget, left[axis])
-            budget //= level[axis]
-            left[axis] = max(1, left[axis] // level[axis])
-        levels.append(level)
-    return gl.BlockedLayout(per_thread, levels[0], levels[1], order)
+_LANE_BITS = _BANK_BITS = 5
+_VECTOR_BITS = 2  # four float32 values in one access
 
 
 @gluon.constexpr_function
-def _summing(parts: int, width: int, plan: Plan) -> gl.BlockedLayout:
-    """[steps, parts, width], with the parts of a sum in one thread where there is room."""
-    tiles = plan.tiles
-    vector = max(1, min(4, width, tiles.steps * width // tiles.threads))
-    return _blocked([tiles.steps, parts, width], [1, 1, vector], [2, 0, 1], tiles.warps)
+def _bits(shape: list[int]) -> list[list[list[int]]]:
+    """For each axis, a basis for each bit of its index."""
+    axes = range(len(shape))
+    return [
+        [[(i == axis) << bit for i in axes] for bit in range(shape[axis].bit_length() - 1)]
+        for axis in axes
+    ]
 
 
 @gluon.constexpr_function
-def patch(plan: Plan) -> gl.BlockedLayout:
+def _deal(threads: list[list[int]], shape: list[int]) -> gl.DistributedLinearLayout:
+    """Lanes and then warps take these bases, and registers the rest, from the last axis up."""
+    registers = [basis for axis in _bits(shape)[::-1] for basis in axis if basis not in threads]
+    lanes, warps = threads[:_LANE_BITS], threads[_LANE_BITS:]
+    return gl.DistributedLinearLayout(registers, lanes, warps, [], shape)
+
+
+@gluon.constexpr_function
+def _patch_threads(down: list[list[int]], across: list[list[int]]) -> list[list[int]]:
+    """Each four lanes make a square of patches.
+
+    A load from shared memory takes half the cycles if the lanes of every four read in pairs, and
+    this way loads by state and by channel both do.
+    """
+    return across[:1] + down[:1] + across[1:] + down[1:]
+
+
+@gluon.constexpr_function
+def patch(plan: Plan) -> gl.DistributedLinearLayout:
     """[states, channels]: the state, of which each thread holds a small patch."""
     tiles = plan.tiles
-    per_thread = [tiles.thread_states, tiles.thread_channels]
-    return _blocked([tiles.states, tiles.channels], per_thread, [1, 0], tiles.warps)
+    shape = [tiles.states, tiles.channels]
+    down, across = _bits(shape)
+    own_states, own_channels = map(len, _bits([tiles.thread_states, tiles.thread_channels]))
+    return _deal(_patch_threads(down[own_states:], across[own_channels:]), shape)
 
 
 @gluon.constexpr_function
-def summing_states(plan: Plan) -> gl.BlockedLayout:
+def parked(plan: Plan) -> gl.SharedLinearLayout:
+    """[states, channels] in shared memory, in the order of the threads that own it."""
+    layout = patch(plan)
+    own, threads = layout.reg_bases, layout.lane_bases + layout.warp_bases
+    return gl.SharedLinearLayout(own[:_VECTOR_BITS] + threads + own[_VECTOR_BITS:])
+
+
+@gluon.constexpr_function
+def _vector_bits(width: int, plan: Plan) -> int:
+    each = plan.tiles.steps * width // plan.tiles.threads
+    return min(max(each, 1), width, 1 << _VECTOR_BITS).bit_length() - 1
+
+
+@gluon.constexpr_function
+def _summing(parts: int, width: int, plan: Plan) -> gl.DistributedLinearLayout:
+    """[steps, parts, width], with the parts of a sum in one thread where there is room."""
+    shape = [plan.tiles.steps, parts, width]
+    step_bits, part_bits, width_bits = _bits(shape)
+    order = width_bits[_vector_bits(width, plan) :] + step_bits + part_bits
+    return _deal(order[: plan.tiles.threads.bit_length() - 1], shape)
+
+
+@gluon.constexpr_function
+def summing_states(plan: Plan) -> gl.DistributedLinearLayout:
     return _summing(plan.tiles.states // plan.tiles.thread_states, plan.tiles.channels, plan)
 
 
 @gluon.constexpr_function
-def summing_channels(plan: Plan) -> gl.BlockedLayout:
+def summing_channels(plan: Plan) -> gl.DistributedLinearLayout:
     return _summing(plan.tiles.channels // plan.tiles.thread_channels, plan.tiles.states, plan)
+
+
+@gluon.constexpr_function
+def exchanging_states(plan: Plan) -> gl.SharedLinearLayout:
+    """[steps, parts, channels] in shared memory, written by patches and read for summing.
+
+    The readers lie side by side. Writers that would then share a bank are turned to free ones.
+    """
+    reader = summing_states(plan)
+    steps, parts, channels = _bits(reader.shape)
+    own = plan.tiles.thread_channels.bit_length() - 1
+    writers = (channels[: min(own, _VECTOR_BITS)] + _patch_threads(parts, channels[own:]))[
+        :_BANK_BITS
+    ]
+    banks = (channels[: _vector_bits(plan.tiles.channels, plan)] + reader.lane_bases)[:_BANK_BITS]
+    free = [basis for basis in banks[::-1] if basis not in writers]
+    rows = [basis for basis in channels + parts + steps if basis not in banks]
+    turned = [
+        [p ^ q for p, q in zip(row, free.pop(0), strict=True)] if row in writers else row
+        for row in rows
+    ]
+    return gl.SharedLinearLayout(banks + turned)
 
 
 @gluon.constexpr_function
@@ -60,61 +116,3 @@ def by_channel(plan: Plan) -> gl.SliceLayout:
 def by_state(plan: Plan) -> gl.SliceLayout:
     """[steps, states]: a window of `b` or `c`."""
     return gl.SliceLayout(1, summing_channels(plan))
-
-
-@gluon.jit
-def dot_own_states(value: Tensor, factor: Tensor, plan: gl.constexpr) -> Tensor:
-    """value * factor, summed over the states within each thread: [parts, channels]."""
-    value, factor = gl.broadcast(value, factor)
-    return _dot_rows(value, factor, plan.tiles.thread_states)
-
-
-@gluon.jit
-def dot_own_channels(value: Tensor, factor: Tensor, plan: gl.constexpr) -> Tensor:
-    """value * factor, summed over the channels within each thread: [parts, states]."""
-    value, factor = gl.broadcast(value, factor)
-    return _dot_rows(value.permute(1, 0), factor.permute(1, 0), plan.tiles.thread_channels)
-
-
-@gluon.jit
-def _dot_rows(left: Tensor, right: Tensor, own: gl.constexpr) -> Tensor:
-    """One chain of multiply-adds for each `own` rows. The tree of `gl.sum` takes more."""
-    lefts, rights = _deal_rows(left, own), _deal_rows(right, own)
-    total = lefts[0] * rights[0]
-    for i in gl.static_range(1, own):
-        total = gl.fma(lefts[i], rights[i], total)
-    return total
-
-
-@gluon.jit
-def _deal_rows(value: Tensor, hands: gl.constexpr) -> tuple[Tensor, ...]:
-    if hands == 1:
-        return (value,)
-    else:
-        pairs = value.reshape(value.shape[0] // 2, 2, value.shape[1]).permute(0, 2, 1)
-        even, odd = gl.split(pairs)
-        return _deal_rows(even, hands // 2) + _deal_rows(odd, hands // 2)
-
-
-@gluon.jit
-def over_threads(parts: gl.tuple, layout: gl.constexpr) -> Tensor:
-    """Finishes a window's sums, from one [parts, width] a step to [steps, width].
-
-    One change of layout brings the parts of each sum into one thread; shuffles would cost more.
-    """
-    steps: gl.constexpr = len(parts)
-    block = _stack(parts, 0, 1, steps).reshape(parts[0].shape[0], parts[0].shape[1], steps)
-    return gl.sum(gl.convert_layout(block.permute(2, 0, 1), layout), 1)
-
-
-@gluon.jit
-def _stack(
-    values: gl.tuple, first: gl.constexpr, stride: gl.constexpr, count: gl.constexpr
-) -> Tensor:
-    if count == 1:
-        return values[first]
-    else:
-        return gl.join(
-            _stack(values, first, 2 * stride, count // 2),
-            _stack(values, first + stride, 2 * stride, count // 2),
-        )

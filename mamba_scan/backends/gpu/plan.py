@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from mamba_scan._operands import CHUNK, WEIGHTS, Mode, Operands, present
+from mamba_scan._rounding import ceil_div, round_up
 from mamba_scan.tiles import GpuTiles
 
 # Splitting takes every exponential twice. The forward does little else, so two parts gain nothing.
@@ -43,7 +44,7 @@ class Plan:
 
     @property
     def blocks_per_band(self) -> int:
-        return -(-self.band_width // self.tiles.channels)
+        return ceil_div(self.band_width, self.tiles.channels)
 
     @property
     def channel_blocks(self) -> int:
@@ -51,7 +52,7 @@ class Plan:
 
     @property
     def state_blocks(self) -> int:
-        return -(-self.states // self.tiles.states)
+        return ceil_div(self.states, self.tiles.states)
 
     def programs(self, batch: int, segments: int) -> int:
         return batch * segments * self.state_blocks * self.channel_blocks
@@ -64,4 +65,4 @@ class Plan:
         segments = min(wanted, math.isqrt(length) // 2)
         if segments < _FEWEST_SEGMENTS[self.direction]:
             segments = 1
-        return -(-length // (segments * CHUNK)) * CHUNK
+        return round_up(ceil_div(length, segments), CHUNK)

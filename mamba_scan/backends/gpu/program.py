@@ -203,8 +203,8 @@ def _state_window(
 
 
 @gluon.jit
-def load_channels(array: Tensor, program: Program, start: Tensor, plan: gl.constexpr) -> Tensor:
-    """A window of [B, L, D], as it is stored. An absent array gives a placeholder."""
+def _load_channels(array: Tensor, program: Program, start: Tensor, plan: gl.constexpr) -> Tensor:
+    """From [B, L, D]."""
     if array is None:
         return start
     else:
@@ -213,13 +213,16 @@ def load_channels(array: Tensor, program: Program, start: Tensor, plan: gl.const
 
 
 @gluon.jit
-def load_states(
+def _load_states(
     array: Tensor, groups: gl.constexpr, program: Program, start: Tensor, plan: gl.constexpr
 ) -> Tensor:
-    """A window of [B, L, G, S], as it is stored."""
-    group = program.channel_block // (plan.channel_blocks // groups)
-    pointers, exist = _state_window(array, program.row, group, groups, program, start, plan)
-    return gl.load(pointers, exist, 0.0)
+    """From [B, L, G, S]."""
+    if array is None:
+        return start
+    else:
+        group = program.channel_block // (plan.channel_blocks // groups)
+        pointers, exist = _state_window(array, program.row, group, groups, program, start, plan)
+        return gl.load(pointers, exist, 0.0)
 
 
 @gluon.jit
@@ -251,6 +254,30 @@ def load_flags(array: Tensor, program: Program, start: Tensor, plan: gl.constexp
         word = array + program.row * gl.cdiv(program.length, CHUNK) + start // CHUNK
         exists = (start >= 0) & (start < program.end)
         return gl.load(word, exists, 0) >> (start & (CHUNK - 1))
+
+
+@gluon.jit
+def fetch(
+    source: Tensor,
+    projection: Tensor,
+    groups: gl.constexpr,
+    factor: Tensor,
+    flags: Tensor,
+    program: Program,
+    start: Tensor,
+    plan: gl.constexpr,
+) -> tuple[Tensor, ...]:
+    """A window of each, as it is stored. An absent array gives a placeholder.
+
+    The state takes in `x` through `b`, by a factor from `delta`. Its gradient takes in `dy` through
+    `c`, by a factor from `z`.
+    """
+    return (
+        _load_channels(source, program, start, plan),
+        _load_states(projection, groups, program, start, plan),
+        _load_channels(factor, program, start, plan),
+        load_flags(flags, program, start, plan),
+    )
 
 
 @gluon.jit

@@ -15,12 +15,12 @@ import jax
 import triton
 
 from mamba_scan._operands import CHUNK, Mode, Operands, Results, Shape, result_types
+from mamba_scan._rounding import round_up
 from mamba_scan.backends import gpu
 from mamba_scan.backends.gpu import launches
 from mamba_scan.backends.gpu.launches import Launch
 from mamba_scan.backends.gpu.ptx import compile_launch
-from mamba_scan.tiles import Device, GpuTiles
-from mamba_scan.tiles._limits import RESERVED_SHARED_BYTES, SCHEDULERS, gpu_limits
+from mamba_scan.tiles import RESERVED_SHARED_BYTES, SCHEDULERS, Device, GpuTiles, gpu_limits
 
 _REGISTERS_PER_LANE = 512  # of one scheduler
 _TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
@@ -89,7 +89,7 @@ def measure(launch: Launch, capability: int) -> Resources:
     compiled, tiles = compile_launch(launch, capability), launch.plan.tiles
     registers, sass = assemble(compiled.ptx, capability)
     limits = gpu_limits(f"sm_{capability}")
-    by_registers = SCHEDULERS * (_REGISTERS_PER_LANE // (-(-registers // 8) * 8))
+    by_registers = SCHEDULERS * (_REGISTERS_PER_LANE // round_up(registers, 8))
     programs = min(
         limits.programs,
         min(limits.warps, by_registers) // tiles.warps,

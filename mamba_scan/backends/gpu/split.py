@@ -11,15 +11,13 @@ from triton.experimental.gluon.language import shared_memory_descriptor as Share
 
 from mamba_scan.backends.gpu import staging
 from mamba_scan.backends.gpu.functions import sigmoid
-from mamba_scan.backends.gpu.layouts import by_channel, patch
+from mamba_scan.backends.gpu.layouts import patch
 from mamba_scan.backends.gpu.program import (
     Program,
     advanced,
-    load_channels,
-    load_flags,
+    fetch,
     load_patch,
     load_rate,
-    load_states,
     load_weight,
     locate,
     masked,
@@ -51,6 +49,7 @@ def mamba_scan_summary(
 ) -> None:
     """`source` and `projection` are `x` and `b` in the forward, `dy` and `c` in the backward."""
     forward: gl.constexpr = plan.direction == "forward"
+    groups: gl.constexpr = plan.b_groups if forward else plan.c_groups
     steps: gl.constexpr = plan.tiles.steps
     program = locate(extent, plan)
     rate = load_rate(a, program, plan)
@@ -60,13 +59,17 @@ def mamba_scan_summary(
     projections = staging.allocate(1, steps, plan.tiles.states)
 
     state = gl.zeros_like(rate)
-    elapsed = gl.full([steps, plan.tiles.channels], 0.0, gl.float32, by_channel(plan))
+    elapsed = gl.full([1, plan.tiles.channels], 0.0, gl.float32, patch(plan))
     any_restart = 0
-    windows = gl.cdiv(program.end - program.begin, steps)
+    # No segment follows the last, so nothing reads its summary.
+    is_read = program.segment != (program.segments - 1 if forward else 0)
+    windows = gl.where(is_read, gl.cdiv(program.end - program.begin, steps), 0)
     start = program.begin if forward else program.begin + (windows - 1) * steps
-    ahead = _fetch(source, projection, delta, z, mask, restarts, program, start, plan)
+    inputs = fetch(source, projection, groups, delta, mask, program, start, plan)
+    readout = fetch(None, None, 1, z, restarts, program, start, plan)
     for _ in range(windows):
-        source_now, projection_now, delta_now, z_now, live, restarting = ahead
+        source_now, projection_now, delta_now, live = inputs
+        z_now, restarting = readout[2:]
         dt = masked(step_size(delta_now, bias, program, start, plan)[0], mask, live, plan)
         drive = source_now.to(gl.float32)
         if forward:
@@ -76,42 +79,21 @@ def mamba_scan_summary(
         staging.put(dts, 0, dt)
         staging.put(drives, 0, masked(drive, mask, live, plan))
         staging.put(projections, 0, masked(projection_now, mask, live, plan))
-        elapsed += dt
         if restarts is not None:
             any_restart |= restarting
         start += steps if forward else -steps
-        ahead = _fetch(source, projection, delta, z, mask, restarts, program, start, plan)
+        inputs = fetch(source, projection, groups, delta, mask, program, start, plan)
+        readout = fetch(None, None, 1, z, restarts, program, start, plan)
 
+        lately = gl.zeros_like(elapsed)  # summed apart, so that rounding errors grow slowly
         for i in gl.static_range(steps):
             state = _advance(state, rate, dts, drives, projections, restarts, restarting, i, plan)
+            lately += per_channel(dts, 0, i, plan)
+        elapsed += lately
 
-    total = gl.convert_layout(gl.sum(elapsed, 0), gl.SliceLayout(0, patch(plan)))[None, :]
-    whole_decay = gl.where(any_restart != 0, _CUT, gl.exp2(total * rate))
+    whole_decay = gl.where(any_restart != 0, _CUT, gl.exp2(elapsed * rate))
     store_patch(local, segment_index(program), state, program, plan)
     store_patch(decay, segment_index(program), whole_decay, program, plan)
-
-
-@gluon.jit
-def _fetch(
-    source: Tensor,
-    projection: Tensor,
-    delta: Tensor,
-    z: Tensor,
-    mask: Tensor,
-    restarts: Tensor,
-    program: Program,
-    start: Tensor,
-    plan: gl.constexpr,
-) -> tuple[Tensor, ...]:
-    groups: gl.constexpr = plan.b_groups if plan.direction == "forward" else plan.c_groups
-    return (
-        load_channels(source, program, start, plan),
-        load_states(projection, groups, program, start, plan),
-        load_channels(delta, program, start, plan),
-        load_channels(z, program, start, plan),
-        load_flags(mask, program, start, plan),
-        load_flags(restarts, program, start, plan),
-    )
 
 
 @gluon.jit

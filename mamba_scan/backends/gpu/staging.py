@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import shared_memory_descriptor as Shared, tensor as Tensor
 
-from mamba_scan.backends.gpu.layouts import patch
+from mamba_scan.backends.gpu.layouts import parked, patch
 
 barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # its name in Triton 3.6
 
@@ -14,6 +14,13 @@ def allocate(slots: gl.constexpr, rows: gl.constexpr, width: gl.constexpr) -> Sh
     """Room for `slots` float32 tiles of [rows, width]."""
     plain: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     return gl.allocate_shared_memory(gl.float32, [slots, rows * width], plain)
+
+
+@gluon.jit
+def allocate_states(slots: gl.constexpr, plan: gl.constexpr) -> Shared:
+    """Room for states, which only the threads that own them will read."""
+    shape: gl.constexpr = [slots, plan.tiles.states, plan.tiles.channels]
+    return gl.allocate_shared_memory(gl.float32, shape, parked(plan))
 
 
 @gluon.jit

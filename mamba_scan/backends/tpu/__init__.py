@@ -3,7 +3,16 @@
 import jax
 import jax.numpy as jnp
 
-from mamba_scan._operands import Mode, Operands, Results, gradient_types, present, result_types
+from mamba_scan._operands import (
+    Mode,
+    Operands,
+    Results,
+    as_gradients,
+    from_gradients,
+    gradient_types,
+    present,
+    result_types,
+)
 from mamba_scan.backends._shared import sum_by_group
 from mamba_scan.backends._unavailable import Unavailable
 from mamba_scan.backends.tpu import bands
@@ -43,12 +52,12 @@ def backward(
         dv = backward(bands.fold_operands(v, count), folded, mode, tiles, device)
         return bands.unfold_gradients(dv, v, count)
     grid = Grid(v, mode, tiles, device, backward=True)
-    types = {f"grad_{name}": kind for name, kind in gradient_types(v).items()}
+    types = as_gradients(gradient_types(v))
     inputs = present(v) | present(upstream)
     if not mode.reverse:
         inputs["earlier_checkpoint"] = jnp.asarray(upstream.checkpoints)
     outputs = grid.run(backward_kernel, backward_scratch(grid), inputs, types, INTERPRET)
-    dv = Operands(**{name.removeprefix("grad_"): value for name, value in outputs.items()})
+    dv = from_gradients(outputs)
     live = True if v.mask is None else v.mask[:, :, None, None]
     return dv._replace(
         b=jnp.where(live, sum_by_group(dv.b, v.b.shape[-2]), 0),

@@ -5,7 +5,7 @@ from jax import Array
 
 from mamba_scan._operands import FLAGS, Operands, Problem, present
 from mamba_scan.backends._shared import sum_by_group
-from mamba_scan.tiles._config import TPU_LANES
+from mamba_scan.tiles import TPU_LANES
 
 
 def to_fold(v: Operands) -> int | None:

@@ -9,7 +9,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from mamba_scan._operands import CHUNK
-from mamba_scan.backends._shared import LOG1P_OVER_X
+from mamba_scan.backends._shared import LOG1P_OVER_X, polynomial
 from mamba_scan.backends.tpu.grid import Grid, Refs
 
 T = TypeVar("T")
@@ -76,10 +76,9 @@ class Chunk:
             dt += self.refs["delta_bias"][...]
         if not self.grid.mode.softplus:
             return self.masked(dt), 1.0
-        small, ratio = jnp.exp(-jnp.abs(dt)), jnp.full_like(dt, LOG1P_OVER_X[-1])
-        for coefficient in LOG1P_OVER_X[-2::-1]:
-            ratio = ratio * small + coefficient
-        return self.masked(jnp.maximum(dt, 0) + ratio * small), jax.nn.sigmoid(dt)
+        small = jnp.exp(-jnp.abs(dt))
+        softplus = jnp.maximum(dt, 0) + polynomial(LOG1P_OVER_X, small) * small
+        return self.masked(softplus), jax.nn.sigmoid(dt)
 
     def with_skip(self, y: Array, x: Array) -> Array:
         return y + self.refs["d"][...] * x if "d" in self.refs else y

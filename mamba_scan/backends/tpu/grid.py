@@ -14,10 +14,8 @@ from jax import Array, ShapeDtypeStruct
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 
-from mamba_scan._operands import AXES, CHUNK, FLAGS, Mode, Operands, Problem
-from mamba_scan.tiles import Device, TpuTiles
-from mamba_scan.tiles._config import TPU_LANES
-from mamba_scan.tiles._limits import vmem_limit
+from mamba_scan._operands import CHUNK, FLAGS, Mode, Operands, Problem, axes_of
+from mamba_scan.tiles import TPU_LANES, Device, TpuTiles, vmem_limit
 
 Refs = dict[str, Any]
 
@@ -117,7 +115,7 @@ class Grid:
                 ),
             )
 
-        axes = "" if name == "earlier_checkpoint" else AXES[name.removeprefix("grad_")]
+        axes = "" if name == "earlier_checkpoint" else axes_of(name)
         if name in FLAGS:
             return spec((steps, 1), lambda column, time: (time, 0))
         if axes == "ld":

@@ -6,7 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from mamba_scan.backends._shared import EXP2, EXPONENT_BIAS, LOG2_E, MANTISSA_BITS, ROUNDER
+from mamba_scan.backends._shared import (
+    EXP2,
+    EXPONENT_BIAS,
+    LOG2_E,
+    MANTISSA_BITS,
+    ROUNDER,
+    polynomial,
+)
 
 # A CPU's products are float32 at any precision, and fastest at this one. Other chips would round.
 _cpu_einsum = partial(jnp.einsum, precision="default")
@@ -47,7 +54,5 @@ def _exp_by_polynomial(z: Array) -> Array:
     z = jnp.where(z > EXPONENT_BIAS + 1, EXPONENT_BIAS + 1, z)
     # XLA would cancel a subtraction of the rounder, so the fraction does its own rounding.
     whole, fraction = lax.bitcast_convert_type(z + ROUNDER, jnp.int32), z - jnp.rint(z)
-    value = jnp.full_like(z, EXP2[-1])
-    for coefficient in EXP2[-2::-1]:
-        value = value * fraction + coefficient
-    return value * lax.bitcast_convert_type((whole + EXPONENT_BIAS) << MANTISSA_BITS, jnp.float32)
+    power = lax.bitcast_convert_type((whole + EXPONENT_BIAS) << MANTISSA_BITS, jnp.float32)
+    return polynomial(EXP2, fraction) * power

@@ -15,7 +15,9 @@ pytestmark = pytest.mark.gpu
 
 @pytest.mark.parametrize("implementation", ["triton"], indirect=True)
 @pytest.mark.parametrize(
-    "tiles", [(16, 32, 4, 2, 4, 0), (8, 16, 1, 2, 8, 32), (32, 16, 8, 1, 4, 0)], ids=str
+    "tiles",
+    [(16, 32, 4, 2, 4, 0), (8, 16, 1, 2, 8, 32), (16, 32, 8, 1, 4, 8), (16, 16, 4, 1, 8, 8)],
+    ids=str,
 )
 def test_any_tiles_are_right(implementation, tiles):
     config = TileConfig(implementation, GpuTiles(*tiles), GpuTiles(*tiles))

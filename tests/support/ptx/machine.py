@@ -53,10 +53,22 @@ class Threads(NamedTuple):
     warp: np.ndarray
 
 
-def run(ptx, shared_bytes, programs, warps, parameters, inputs, outputs):
+class Access(NamedTuple):
+    """One load or store, by each thread of the grid that is `active`."""
+
+    shared: bool
+    store: bool
+    addresses: np.ndarray
+    size: int
+    active: np.ndarray
+
+
+def run(ptx, shared_bytes, programs, warps, parameters, inputs, outputs, watch=None):
     """Fills the `outputs`. Each of the `parameters` is an integer or the name of a buffer."""
+    machine = _Machine(shared_bytes, programs, warps, parameters, inputs, outputs)
+    machine.watch = watch
     with np.errstate(all="ignore"):
-        _Machine(shared_bytes, programs, warps, parameters, inputs, outputs).run(*parse(ptx))
+        machine.run(*parse(ptx))
 
 
 class _Machine:
@@ -216,8 +228,15 @@ class _Machine:
         addresses = self.get(base, S32 if space == "shared" else S64).astype(S64)
         return self.memory[space], addresses + int(offset or 0)
 
+    def _accessing(self, memory, store, addresses, size):
+        """The threads that take part."""
+        if self.watch:
+            active = np.ones(self.size, bool) if self.active is None else self.active
+            self.watch(Access(memory is self.memory["shared"], store, addresses, size, active))
+        return slice(None) if self.active is None else self.active
+
     def _read(self, memory, addresses, dtype, registers):
-        on = slice(None) if self.active is None else self.active
+        on = self._accessing(memory, False, addresses, dtype.itemsize * len(registers))
         values = np.zeros((len(registers), self.size), dtype)
         threads = Threads(*(v[on] for v in self.threads))
         values[:, on] = memory.read(addresses[on], dtype, len(registers), threads).T
@@ -225,7 +244,7 @@ class _Machine:
             self.put(register, value)
 
     def _write(self, memory, addresses, dtype, registers):
-        on = slice(None) if self.active is None else self.active
+        on = self._accessing(memory, True, addresses, dtype.itemsize * len(registers))
         values = np.stack([self.get(register, dtype)[on] for register in registers], 1)
         memory.write(addresses[on], values, Threads(*(v[on] for v in self.threads)))
 
