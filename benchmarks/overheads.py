@@ -85,6 +85,15 @@ def lengths() -> None:
     report("B, L = 32, 2048", long, {"B, L = 4096, 16": short}, 7)
 
 
+def cores() -> None:
+    for mode in ("fwd", "fwd_bwd"):
+        sample = sampler(Case(1, 20000, 128, 16, mode).work())
+        wall, busy = time.perf_counter(), time.process_time()
+        ms = statistics.median(sample() for _ in range(20))
+        ratio = (time.process_time() - busy) / (time.perf_counter() - wall)
+        print(f"| cores' time at B = 1, D = 128, {mode} | wall time | {ratio:.2f} | {ms:.4g} |")
+
+
 def dispatch() -> None:
     arrays = jax.device_put(tuple(Case(1, 16, 64, 16).work()["arrays"].values()))
     trivial = jax.jit(lambda x, *_: x + 1, keep_unused=True)
@@ -113,5 +122,5 @@ def lowering() -> None:
 if __name__ == "__main__":
     print("| this | against | ratio | ms |\n| --- | --- | --- | --- |")
     with device_lock():
-        for measure in (options, lengths, dispatch, lowering):
+        for measure in (options, lengths, cores, dispatch, lowering):
             measure()
