@@ -11,9 +11,7 @@ import jax
 from benchmarks import peers
 from mamba_scan import compute_mamba_scan
 from mamba_scan._operands import Shape
-from mamba_scan.bench import Case, compare, print_record
-from mamba_scan.bench._records import Record, collect
-from mamba_scan.bench._sides import Side
+from mamba_scan.bench import Case, Record, Side, collect, compare, print_record
 from tuning import shape_set
 
 LAX_SCAN = "benchmarks.peers:lax_scan"
@@ -33,9 +31,17 @@ def state_sizes(**settings: Any) -> Record:
 
 def judging(**settings: Any) -> Record:
     """The default and `xla` against `lax.scan`, on shapes that nothing was tuned on."""
-    return compare(
-        LAX_SCAN, ["default", "xla"], cases(shape_set("judging")), **settings | {"rounds": 10}
-    )
+    return _both_against_lax_scan("judging", **settings)
+
+
+def extremes(**settings: Any) -> Record:
+    """The default and `xla` against `lax.scan`, on odd, tiny and huge sizes."""
+    return _both_against_lax_scan("extremes", **settings)
+
+
+def _both_against_lax_scan(shapes: str, **settings: Any) -> Record:
+    chosen = cases(shape_set(shapes))
+    return compare(LAX_SCAN, ["default", "xla"], chosen, **settings | {"rounds": 10})
 
 
 def other_libraries(**settings: Any) -> Record:
@@ -74,7 +80,7 @@ def step(**settings: Any) -> Record:
 
 EXPERIMENTS: dict[str, Callable[..., Record]] = {
     function.__name__.replace("_", "-"): function
-    for function in (other_libraries, state_sizes, fixed_tiles, step, judging)
+    for function in (other_libraries, state_sizes, fixed_tiles, step, judging, extremes)
 }
 
 

@@ -13,8 +13,7 @@ from mamba_scan._operands import Mode, Operands, Problem, from_gradients, presen
 from mamba_scan._rounding import ceil_div
 from mamba_scan.backends.gpu import resources
 from mamba_scan.backends.gpu.launches import Launch
-from mamba_scan.bench import DTYPES
-from mamba_scan.bench._sides import spell
+from mamba_scan.bench import DTYPES, spell
 from mamba_scan.tiles import DIRECTIONS, Device, look_up
 from mamba_scan.tiles._limits import GPU_LIMITS, SCHEDULERS
 from tests.support.emulation import imaginary_gpu

@@ -12,8 +12,7 @@ import sys
 import tempfile
 import time
 
-from mamba_scan.bench import ROUNDS, Case, compare, print_record
-from mamba_scan.bench._sides import Side
+from mamba_scan.bench import ROUNDS, Case, Side, compare, print_record
 from mamba_scan.tiles import DIRECTIONS, CpuTiles, Key, TileConfig, Tiles, look_up
 from mamba_scan.tiles._tuned import store
 from mamba_scan.tune import tune
