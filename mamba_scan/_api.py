@@ -197,7 +197,7 @@ def _request(
     seq_tile_size: int | None = None,
     dim_tile_size: int | None = None,
 ) -> Request:
-    if implementation is not None and implementation not in IMPLEMENTATIONS:
+    if implementation not in (None, *IMPLEMENTATIONS):
         names = ", ".join(map(repr, IMPLEMENTATIONS))
         raise ValueError(f"implementation is {implementation!r}; expected None or one of {names}.")
     for name, size in (("seq_tile_size", seq_tile_size), ("dim_tile_size", dim_tile_size)):

@@ -162,6 +162,17 @@ def test_memory(name, length):
     assert backward.memory_analysis().temp_size_in_bytes < 4 * np.prod(shape) / 5
 
 
+@pytest.mark.parametrize("name", ["numba", "xla"])
+def test_ten_times_the_length_takes_at_most_eleven_times_the_memory(name):
+    def needed(length):
+        gradient = jax.grad(lambda v: compute_mamba_scan(**v, implementation=name).sum())
+        arrays = cases.draw((2, length, 64, 16))
+        memory = jax.jit(gradient).lower(arrays).compile().memory_analysis()
+        return memory.temp_size_in_bytes + memory.output_size_in_bytes
+
+    assert needed(5120) <= 11 * needed(512)
+
+
 def test_options_write_no_extra_array():
     arrays = cases.draw((2, 1024, 256, 16), cases.EVERYTHING, groups=(2, 2))
     options = {"delta_softplus": True, "reverse": True}

@@ -81,6 +81,12 @@ def test_forward_mode_and_higher_orders(name):
     check(HIGHER_ORDER[name])
 
 
+def test_second_derivatives_where_xla_halves_its_tape():
+    arguments = cases.draw((1, 256, 4, 3)).values()
+    got, want = (jax.jit(jvp(grad(scan_by(name))))(*arguments) for name in (None, "reference"))
+    assert_close(got, want)
+
+
 def test_every_option_under_vmap_and_second_derivatives():
     arrays = cases.draw((2, 35, 12, 3), cases.EVERYTHING, groups=(2, 3), softplus=True)
     ids, mask = arrays.pop("segment_ids"), arrays.pop("mask")

@@ -1,4 +1,4 @@
-"""The `"xla"` back end: plain JAX, a chunk at a time, with no copy of a whole sequence.
+"""The `"xla"` back end: plain JAX, a chunk at a time.
 
 JAX can differentiate both directions again, so this is also where forward-mode and higher
 derivatives of the kernels come from.
