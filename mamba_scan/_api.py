@@ -163,7 +163,7 @@ def _scan(switches: tuple[bool, bool, bool], request: Request, axis: Hashable | 
     mode = Mode(*map(bool, switches))
 
     @jax.jit
-    def mamba_scan(arrays: _Arrays) -> Any:
+    def selective_scan(arrays: _Arrays) -> Any:
         with _sharding.mesh_of(arrays):
             v, segment_ids = canonical(arrays._asdict())
             if axis is not None:
@@ -174,7 +174,7 @@ def _scan(switches: tuple[bool, bool, bool], request: Request, axis: Hashable | 
                 results = _primitives.scan(v, mode, request)
         return (results.y, results.final_state) if mode.final_state else results.y
 
-    return mamba_scan
+    return selective_scan
 
 
 @cache
@@ -182,13 +182,13 @@ def _step(softplus: bool, implementation: str | None) -> Any:
     mode, request = Mode(bool(softplus), final_state=True, step=True), _request(implementation)
 
     @jax.jit
-    def mamba_step(arrays: _StepArrays) -> tuple[Array, Array | None]:
+    def selective_step(arrays: _StepArrays) -> tuple[Array, Array | None]:
         with _sharding.mesh_of(arrays):
             v, _ = canonical(arrays._asdict(), step=True)
             y, state, _ = _primitives.scan(v, mode, request)
             return y.squeeze(-2), state
 
-    return mamba_step
+    return selective_step
 
 
 def _request(
