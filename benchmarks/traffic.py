@@ -9,10 +9,10 @@ from mamba_scan.backends import gpu
 from mamba_scan.backends.gpu import resources
 from mamba_scan.backends.gpu.ptx import compile_launch
 from mamba_scan.tiles import Device, GpuTiles
+from mamba_scan.tiles._config import WARP
 from tests.support import ptx
 
-_WARP = _BANKS = 32
-_WORD, _SECTOR = 4, 32
+_BANKS, _WORD, _SECTOR = 32, 4, 32
 
 
 @dataclass
@@ -23,7 +23,7 @@ class Traffic:
     """In whole sectors, whether a cache or the device's memory serves them."""
 
     def add(self, access: ptx.Access) -> None:
-        by_warp = (values.reshape(-1, _WARP) for values in (access.addresses, access.active))
+        by_warp = (values.reshape(-1, WARP) for values in (access.addresses, access.active))
         for addresses, active in zip(*by_warp, strict=True):
             if access.shared:
                 self.shared_cycles += shared_cycles(addresses, active, access.size, access.store)
@@ -37,7 +37,7 @@ def shared_cycles(addresses: np.ndarray, active: np.ndarray, size: int, store: b
     A load fills two registers a cycle if every lane n reads the same as n ^ 1, or all as n ^ 2.
     NVIDIA's developer forum gives that rule for sm_70 to sm_75; it is assumed for later chips.
     """
-    words, lanes = max(size // _WORD, 1), np.arange(_WARP)
+    words, lanes = max(size // _WORD, 1), np.arange(WARP)
     paired = not store and any(
         (addresses == addresses[lanes ^ bit])[active].all() for bit in (1, 2)
     )
@@ -70,6 +70,6 @@ def count(
     short, long = first_program(2), first_program(3)
     updates = CHUNK * tiles.states * tiles.channels
     return Traffic(
-        (long.shared_cycles - short.shared_cycles) * _WARP / updates,
+        (long.shared_cycles - short.shared_cycles) * WARP / updates,
         (long.global_bytes - short.global_bytes) / updates,
     )

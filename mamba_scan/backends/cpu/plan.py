@@ -24,7 +24,6 @@ class Plan:
     inputs: tuple[tuple[str, str], ...]
     """The name and type of each buffer, in order."""
     outputs: tuple[tuple[str, str], ...]
-
     shared_weights: tuple[str, ...]
     """Weights that have one row for the whole batch."""
     mode: Mode
