@@ -51,6 +51,7 @@ ELEMENTWISE = {
 class Threads(NamedTuple):
     program: np.ndarray
     warp: np.ndarray
+    lane: np.ndarray
 
 
 class Access(NamedTuple):
@@ -77,10 +78,10 @@ class _Machine:
         self.thread = np.arange(self.size)
         self.lane = self.thread % 32
         program, local = np.divmod(self.thread, self.program_size)
-        self.threads = Threads(program, local // 32)
+        self.threads = Threads(program, local // 32, self.lane)
         self.memory = {
             "global": GlobalMemory(inputs, outputs),
-            "shared": SharedMemory(programs, shared_bytes),
+            "shared": SharedMemory(programs, warps, shared_bytes),
         }
         locate = self.memory["global"].address_of
         self.parameters = [locate(p) if isinstance(p, str) else p for p in parameters]
@@ -211,13 +212,13 @@ class _Machine:
         self.put(result, self.get(value, U32)[self.thread - self.lane + source])
 
     def _bar(self, modifiers, *_):
-        if "warp" in modifiers:
-            return
+        whole_programs = "warp" not in modifiers
         arrived = np.ones(self.size, bool) if self.active is None else self.active
-        arrived = arrived.reshape(-1, self.program_size)
-        if (arrived.any(1) != arrived.all(1)).any():
-            raise Fault("only some of a program's threads reach a barrier")
-        self.memory["shared"].barrier(arrived[:, 0])
+        parties = arrived.reshape(-1, self.program_size if whole_programs else 32)
+        if (parties.any(1) != parties.all(1)).any():
+            raise Fault("only some of the threads that a barrier waits for reach it")
+        warps = arrived.reshape(-1, self.program_size)[:, ::32]
+        self.memory["shared"].barrier(warps, whole_programs)
 
     _barrier = _bar
 

@@ -59,45 +59,75 @@ class GlobalMemory:
 
 
 class SharedMemory:
-    """Remembers which warp last wrote and read each word, and between which barriers."""
+    """Remembers who last wrote and read each half word, and when.
 
-    def __init__(self, programs, size):
+    Two threads' accesses are in order only across a barrier of their program, or of their warp if
+    they share one. The clock ticks at every barrier.
+    """
+
+    def __init__(self, programs, warps, size):
         self.size, self.stride = size, -(-size // 16) * 16
         self.bytes = np.full(programs * self.stride, 255, np.uint8)
-        self.epoch = np.zeros(programs, np.int32)
-        self.writer, self.written_in, self.reader, self.read_in = (
-            np.full(self.bytes.size // 4, _NOBODY, np.int32) for _ in range(4)
-        )
+        self.clock = 0
+        self.program_synced = np.zeros(programs, np.int32)
+        self.warp_synced = np.zeros((programs, warps), np.int32)
+        self.writes, self.reads = (_Uses(self.bytes.size // 2) for _ in range(2))
 
-    def barrier(self, programs):
-        self.epoch[programs] += 1
+    def barrier(self, warps, whole_programs):
+        """`warps` is a [programs, warps] mask of those that reach it."""
+        self.clock += 1
+        self.warp_synced[warps] = self.clock
+        if whole_programs:
+            self.program_synced[warps[:, 0]] = self.clock
 
     def read(self, addresses, dtype, count, threads):
-        index, words, warp, epoch = self._locate(addresses, dtype, count, threads)
-        if ((self.written_in[words] == epoch) & (self.writer[words] != warp)).any():
-            raise Fault(
-                "race: a warp reads shared memory that another wrote since the last barrier"
-            )
-        shared = (self.read_in[words] == epoch) & (self.reader[words] != warp)
-        self.reader[words], self.read_in[words] = warp, epoch
-        self.reader[words[shared | (self.reader[words] != warp)]] = _SEVERAL
+        index, halves = self._locate(addresses, dtype, count, threads)
+        self._check(self.writes, halves, threads, "reads shared memory that another wrote")
+        self._record(self.reads, halves, threads)
         return self.bytes.view(dtype)[index]
 
     def write(self, addresses, values, threads):
-        index, words, warp, epoch = self._locate(addresses, values.dtype, values.shape[1], threads)
-        clash = (self.written_in[words] == epoch) & (self.writer[words] != warp)
-        clash |= (self.read_in[words] == epoch) & (self.reader[words] != warp)
-        self.writer[words], self.written_in[words] = warp, epoch
-        if (clash | (self.writer[words] != warp)).any():
-            raise Fault(
-                "race: a warp writes shared memory that another used since the last barrier"
-            )
-        self.bytes.view(values.dtype)[index] = values
+        index, halves = self._locate(addresses, values.dtype, values.shape[1], threads)
+        for uses in (self.writes, self.reads):
+            self._check(uses, halves, threads, "writes shared memory that another used")
+        self._record(self.writes, halves, threads)
+        memory, bits = (v.view(f"u{values.itemsize}") for v in (self.bytes, values))
+        memory[index] = bits
+        if (memory[index] != bits).any():
+            raise Fault("race: two threads write different values to one place in shared memory")
+
+    def _rivals(self, uses, halves, threads):
+        """Where an earlier use by another warp, or by another lane, may not have ended."""
+        when = uses.when[halves]
+        recent = when >= self.program_synced[threads.program][:, None]
+        if not recent.any():
+            return recent, recent
+        other_warp = recent & (uses.warp[halves] != threads.warp[:, None])
+        unsynced = when >= self.warp_synced[threads.program, threads.warp][:, None]
+        return other_warp, unsynced & (uses.lane[halves] != threads.lane[:, None])
+
+    def _check(self, uses, halves, threads, what):
+        for who, rivals in zip(("warp", "lane"), self._rivals(uses, halves, threads), strict=True):
+            if rivals.any():
+                raise Fault(f"race: a {who} {what} since the last barrier")
+
+    def _record(self, uses, halves, threads):
+        earlier = self._rivals(uses, halves, threads)
+        uses.when[halves] = self.clock
+        for owners, own, rivals in zip(
+            (uses.warp, uses.lane), (threads.warp, threads.lane), earlier, strict=True
+        ):
+            owners[halves] = own[:, None]
+            owners[halves[rivals | (owners[halves] != own[:, None])]] = _SEVERAL
 
     def _locate(self, addresses, dtype, count, threads):
         index = _elements(addresses, dtype.itemsize, count, self.size, "shared memory")
         index += (threads.program * (self.stride // dtype.itemsize))[:, None]
-        words = index * dtype.itemsize // 4
-        if dtype.itemsize == 8:
-            words = np.concatenate([words, words + 1], 1)
-        return index, words, threads.warp[:, None], self.epoch[threads.program][:, None]
+        first = index[:, :1] * dtype.itemsize // 2
+        return index, first + np.arange(-(-dtype.itemsize * count // 2))
+
+
+class _Uses:
+    def __init__(self, size):
+        self.when = np.full(size, -1, np.int32)
+        self.warp, self.lane = (np.full(size, _NOBODY, np.int8) for _ in range(2))
