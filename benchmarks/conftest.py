@@ -3,7 +3,7 @@ from typing import Any
 
 import pytest
 
-from mamba_scan.bench import Case, Host, Run, Side, device_lock, in_float64
+from mamba_scan.bench import Case, Host, Run, Side, Truth, device_lock
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -19,7 +19,7 @@ def measure(benchmark: Any) -> Callable[[str, Case], None]:
     def run(side: str, case: Case) -> None:
         work, entry = case.work(), Run(Side.of(side), case, Host())
         entry.host.load(work)
-        entry.prepare(in_float64(work))
+        entry.prepare(Truth.of(work))
         assert entry.facts["correct"], entry.facts["error"]
         benchmark.group = f"{','.join(map(str, case.shape))} {case.mode} {case.dtype}"
         benchmark.extra_info.update(entry.facts)

@@ -8,15 +8,15 @@ from mamba_scan.bench._check import check
 from mamba_scan.bench._clock import device_lock, interleave
 from mamba_scan.bench._compare import ROUNDS, Run, compare, race, regressions
 from mamba_scan.bench._host import Host, describe
-from mamba_scan.bench._parity import in_float64, inaccuracy
+from mamba_scan.bench._parity import Truth
 from mamba_scan.bench._reading import read_record
 from mamba_scan.bench._records import (
     Interrupted,
     Record,
     Row,
+    Unsaved,
     collect,
     new_record,
-    save,
     with_progress,
 )
 from mamba_scan.bench._sides import Side, SideLike, spell
@@ -38,14 +38,14 @@ __all__ = [
     "Run",
     "Side",
     "SideLike",
+    "Truth",
+    "Unsaved",
     "Worker",
     "check",
     "collect",
     "compare",
     "describe",
     "device_lock",
-    "in_float64",
-    "inaccuracy",
     "interleave",
     "markdown",
     "new_record",
@@ -53,7 +53,6 @@ __all__ = [
     "race",
     "read_record",
     "regressions",
-    "save",
     "sha256",
     "spell",
     "with_progress",

@@ -4,7 +4,7 @@ import hashlib
 import math
 import zipfile
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -20,10 +20,13 @@ from mamba_scan.bench._host import Work
 
 MODES = ("fwd", "bwd", "fwd_bwd", "step")
 DTYPES = ("float32", "bfloat16", "float16")
-SWITCHES = ("delta_softplus", "reverse")
+SWITCHES = ("delta_softplus", "reverse", "return_final_state")
 OPTIONS = ("z", "delta_bias", "initial_state", "segment_ids", "mask", "groups", *SWITCHES)
 _STEP_OPTIONS = ("z", "delta_bias", "delta_softplus", "groups")
 _PER_STEP = ("x", "b", "c", "delta", "z")
+
+MOST_INPUT_BYTES = 16 << 30
+"""Of the arrays in an `.npz` file, unpacked."""
 
 Arrays = dict[str, np.ndarray]
 
@@ -63,6 +66,9 @@ class Case:
         options = tuple(name for name in OPTIONS if name in arrays | switches)
         return cls(batch, seq, dim, state, mode, arrays["x"].dtype.name, options, str(path))
 
+    def with_options(self, *options: str) -> "Case":
+        return replace(self, options=tuple(dict.fromkeys((*self.options, *options))))
+
     @property
     def shape(self) -> Shape:
         return self.batch, self.seq, self.dim, self.state
@@ -75,10 +81,11 @@ class Case:
 
     def work(self, seed: int = 0) -> Work:
         step = self.mode == "step"
+        switches = {name: True for name in SWITCHES if name in self.options}
         if self.inputs:
-            arrays, switches = _read_npz(Path(self.inputs))
+            arrays, saved = _read_npz(Path(self.inputs))
+            switches |= saved
         else:
-            switches = {name: True for name in SWITCHES if name in self.options}
             arrays = random_arrays(
                 (self.batch, self.problem.length, self.dim, self.state),
                 ("d", *self.options),
@@ -94,6 +101,9 @@ class Case:
         elif self.mode != "fwd":
             x = arrays["x"]
             arrays["dy"] = rng.standard_normal(x.shape, np.float32).astype(x.dtype)
+            if "return_final_state" in switches:
+                sizes = self.batch, self.state, self.dim
+                arrays["dfinal"] = rng.standard_normal(sizes, np.float32)
         return {"mode": self.mode, "arrays": arrays, "switches": switches}
 
     def refusal(self) -> str | None:
@@ -157,12 +167,15 @@ def sha256(*arrays: np.ndarray) -> str:
 def _read_npz(path: Path) -> tuple[Arrays, dict[str, Any]]:
     try:
         with path.open("rb") as file, np.lib.npyio.NpzFile(file) as saved:
+            size = sum(member.file_size for member in zipfile.ZipFile(file).infolist())
+            if size > (limit := min(MOST_INPUT_BYTES, psutil.virtual_memory().available)):
+                raise ValueError(f"it unpacks to {size:,} bytes, and the limit here is {limit:,}.")
             # NumPy saves bfloat16 as two anonymous bytes.
             arrays = {k: v.view(jnp.bfloat16) if v.dtype == "V2" else v for k, v in saved.items()}
         switches = {name: True for name in SWITCHES if arrays.pop(name, False)}
         arrays = {k: v.astype("float32") if v.dtype == "float64" else v for k, v in arrays.items()}
         explain(**jax.tree.map(np.asarray, arrays), implementation="reference")
-    except (OSError, zipfile.BadZipFile, AttributeError, TypeError, ValueError) as error:
+    except Exception as error:  # a damaged archive raises almost anything
         raise BadInput(f"{path} does not hold the arguments of a scan: {error}") from None
     if arrays["x"].ndim == 2:
         arrays = {k: v if k in ("a", "d", "delta_bias") else v[None] for k, v in arrays.items()}

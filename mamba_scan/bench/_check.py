@@ -11,8 +11,9 @@ from mamba_scan.bench import _parity
 from mamba_scan.bench._cases import OPTIONS, Arrays, Case
 from mamba_scan.bench._clock import device_lock
 from mamba_scan.bench._host import Work, describe
-from mamba_scan.bench._records import Record, Row, collect, new_record, save, with_progress
-from mamba_scan.bench._sides import Side, SideLike
+from mamba_scan.bench._parity import Truth
+from mamba_scan.bench._records import Record, Row, collect, new_record, with_progress
+from mamba_scan.bench._sides import Side, SideLike, files_read
 from mamba_scan.tiles import DIRECTIONS
 
 _LONG_ODD_LENGTHS = (1025, 4095)
@@ -27,32 +28,38 @@ def check(
     out: str | Path | None = None,
     progress: bool = False,
 ) -> Record:
-    """Compares outputs and gradients with float64, or with the side `against` bit for bit.
+    """Compares `y`, the final state and gradients with float64, or bit for bit with `against`.
 
     Returns a record whose `status` is "pass" or "fail". By default the cases lie on both sides of
     each tile edge, and cover the types and options.
     """
     sides = [Side.of(side) for side in (implementation, against) if side is not None]
     reference = sides[1].name if sides[1:] else "float64"
+    chosen = default_cases(sides) if cases is None else _with_final_state(sides, cases)
     record = new_record("check", side=sides[0].name, reference=reference, seed=seed)
     record["status"] = "incomplete"
 
     def rows() -> Iterator[Row]:
         with contextlib.ExitStack() as stack:
             hosts = [stack.enter_context(side.host()) for side in sides]
-            chosen = default_cases(sides) if cases is None else list(cases)
             for case in with_progress(chosen, "Checking", progress):
                 row = _check_case(sides, hosts, case, seed)
                 if row["status"] == "fail":
                     record["status"] = "fail"
                 yield row
+        if record["status"] == "incomplete" and chosen:
+            record["status"] = "pass"
 
     with device_lock():
-        collect(record, rows(), out)
-    if record["status"] == "incomplete" and record["results"]:
-        record["status"] = "pass"
-    save(record, out)
-    return record
+        return collect(record, rows(), out, files_read(sides, chosen))
+
+
+def _with_final_state(sides: list[Side], cases: Iterable[Case]) -> list[Case]:
+    if not all(side.returns_state(Case(2, 3, 4, 2)) for side in sides):
+        return list(cases)
+    return [
+        case if case.mode == "step" else case.with_options("return_final_state") for case in cases
+    ]
 
 
 def default_cases(sides: list[Side]) -> list[Case]:
@@ -71,6 +78,7 @@ def default_cases(sides: list[Side]) -> list[Case]:
         replace(short, dim=min(channels) - 1 or 1, state=133),
         replace(short, dtype="bfloat16"),
     ]
+    cases = [*_with_final_state(sides, cases), short]  # the last gives the state no cotangent
     if all(side.function is None for side in sides):  # a function need take only the six arrays
         cases.append(replace(base, seq=4 * CHUNK + 1, options=OPTIONS))
         if not any(side.config or side.table for side in sides):
@@ -90,7 +98,8 @@ def _check_case(sides: list[Side], hosts: list[Any], case: Case, seed: int) -> R
             raise MemoryError(f"refused: {refusal}")
         work = case.work(seed)
         got = outputs(sides[0], hosts[0], work)
-        want = outputs(sides[1], hosts[1], work) if sides[1:] else _parity.in_float64(work)
+        truth = None if sides[1:] else Truth.of(work)
+        want = truth.arrays if truth else outputs(sides[1], hosts[1], work)
         arrays = {
             name: _parity.difference(got[name], value)
             | {"relative_error": _parity.relative_error(got[name], value.astype("float64"))}
@@ -98,9 +107,9 @@ def _check_case(sides: list[Side], hosts: list[Any], case: Case, seed: int) -> R
         }
     except Exception as error:
         return row | {"status": "fail", "error": describe(error), "arrays": {}}
-    if sides[1:]:
+    if truth:
+        fault = truth.fault(got)
+    else:
         unequal = [name for name, facts in arrays.items() if not facts["equal"]]
         fault = f"bits differ in {', '.join(unequal)}" if unequal else None
-    else:
-        fault = _parity.inaccuracy(got, want)
     return row | {"status": "fail" if fault else "pass", "error": fault, "arrays": arrays}

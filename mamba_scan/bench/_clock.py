@@ -12,6 +12,8 @@ from typing import TypeVar
 import filelock
 import jax
 
+from mamba_scan._files import shared_lock
+
 K = TypeVar("K")
 
 _OWN_RANDOM = random.Random()
@@ -54,12 +56,11 @@ def interleave(
 @contextlib.contextmanager
 def device_lock() -> Iterator[None]:
     """Held by whatever is timing on this machine's default platform. It may be taken again."""
-    path = Path(tempfile.gettempdir(), f"mamba_scan-{jax.default_backend()}.lock")
-    lock = filelock.FileLock(path, mode=0o666, is_singleton=True)
+    lock = shared_lock(Path(tempfile.gettempdir()), jax.default_backend())
     try:
         held = lock.acquire(blocking=False)
     except filelock.Timeout:
-        print(f"Waiting for another benchmark to release {path}", file=sys.stderr)
+        print(f"Waiting for another benchmark to release {lock.lock_file}", file=sys.stderr)
         held = lock.acquire()
     with held:
         yield

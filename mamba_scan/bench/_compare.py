@@ -12,8 +12,9 @@ from mamba_scan.bench import _parity
 from mamba_scan.bench._cases import Arrays, Case, sha256
 from mamba_scan.bench._clock import device_lock, interleave
 from mamba_scan.bench._host import describe
+from mamba_scan.bench._parity import Truth
 from mamba_scan.bench._records import Record, Row, collect, new_record, with_progress
-from mamba_scan.bench._sides import Side, SideLike
+from mamba_scan.bench._sides import Side, SideLike, files_read
 from mamba_scan.bench._statistics import contrast, summarise
 
 ROUNDS = 15
@@ -42,14 +43,15 @@ def compare(
         raise BadInput(f"rounds is {rounds}; expected at least 1.")
     others = after if isinstance(after, list | tuple) else [after]
     sides = [Side.of(side) for side in (before, *others)]
+    chosen = list(cases)
     record = new_record("bench", note=note, rounds=rounds, seed=seed)
 
     def rows() -> Iterator[Row]:
-        for case in with_progress(list(cases), "Timing", progress):
+        for case in with_progress(chosen, "Timing", progress):
             yield from compare_case(sides, case, rounds, seed)
 
     with device_lock():
-        return collect(record, rows(), out)
+        return collect(record, rows(), out, files_read(sides, chosen))
 
 
 def regressions(record: Record, limit: float) -> list[Row]:
@@ -77,11 +79,11 @@ class Run:
         self.outputs: Arrays = {}
         self.samples: list[float] = []
 
-    def prepare(self, truth: Arrays) -> None:
+    def prepare(self, truth: Truth) -> None:
         """On the work that the host holds."""
         self.facts |= self.host.prepare(self.key, self.side.target(self.case))
         self.outputs = self.host.outputs(self.key)
-        wrong = _parity.inaccuracy(self.outputs, truth, _WRONG[self.case.dtype])
+        wrong = truth.fault(self.outputs, _WRONG[self.case.dtype])
         self.facts |= {"correct": not wrong, "error": wrong and f"wrong output: {wrong}"}
 
     def fail(self, error: Exception) -> None:
@@ -102,7 +104,7 @@ def race(runs: list[Run], case: Case, rounds: int, seed: int) -> list[Row]:
         if refusal := case.refusal():
             raise MemoryError(f"refused: {refusal}")
         work = case.work(seed)
-        truth = _parity.in_float64(work)
+        truth = Truth.of(work)
     except Exception as error:
         return [_row(head, runs[0], run) | {"error": describe(error)} for run in runs[1:]]
     head["inputs_sha256"] = sha256(*work["arrays"].values())

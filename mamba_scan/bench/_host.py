@@ -19,13 +19,14 @@ import psutil
 
 _SHORTEST_BATCH = 2e-3  # seconds; a faster call is repeated to fill it
 _SLOW_CALL = 0.5  # seconds; a cold start is lost in such a call, so none is discarded
+_NOT_MOVED = ("dy", "dfinal", "state")
 _POSITIONAL = ("state", "x", "a", "b", "c", "delta", "d")
 
 
 class Work(TypedDict):
     mode: str
     arrays: dict[str, Any]
-    """The scan's arguments by name; also `dy` for a gradient, and `state` for a step."""
+    """The arguments by name; also `state` for a step, and `dy` and `dfinal` for a gradient."""
     switches: dict[str, bool]
 
 
@@ -48,37 +49,40 @@ class JaxProgram:
     def __init__(self, function: Callable[..., Any], work: Work) -> None:
         self.mode, self.arrays = work["mode"], jax.device_put(work["arrays"])
         fixed = {k: v for k, v in self.arrays.items() if k in ("segment_ids", "mask")}
-        moving = {k: v for k, v in self.arrays.items() if k not in (*fixed, "dy", "state")}
+        moving = {k: v for k, v in self.arrays.items() if k not in (*fixed, *_NOT_MOVED)}
 
-        def call(*parts: dict[str, Any]) -> Any:
-            named = {name: value for part in parts for name, value in part.items()}
-            leading = [named.pop(name) for name in _POSITIONAL if name in named]
-            return function(*leading, **named, **work["switches"])
+        cotangents = {"y": self.arrays.get("dy"), "state": self.arrays.get("dfinal")}
+        names = ("y", "state") if "return_final_state" in work["switches"] else ("y",)
+
+        def forward(moving: Any, fixed: Any) -> dict[str, Any]:
+            results = invoke(function, moving | fixed, work["switches"])
+            if names[1:] and not isinstance(results, tuple | list):
+                raise TypeError("with return_final_state, it should return (y, state)")
+            return dict(zip(names, results if names[1:] else [results], strict=True))
 
         def linearise(moving: Any, fixed: Any) -> Any:
-            return jax.vjp(lambda moving: call(moving, fixed), moving)
+            return jax.vjp(lambda moving: forward(moving, fixed), moving)
 
-        def backward(pull_back: Any, dy: Any) -> dict[str, Any]:
-            return {"d" + name: value for name, value in pull_back(dy)[0].items()}
+        def backward(pull_back: Any, cotangents: Any) -> dict[str, Any]:
+            gradients = pull_back({name: cotangents[name] for name in names})[0]
+            return {"d" + name: value for name, value in gradients.items()}
 
-        def both(moving: Any, fixed: Any, dy: Any) -> dict[str, Any]:
-            y, pull_back = linearise(moving, fixed)
-            return {"y": y} | backward(pull_back, dy)
+        def both(moving: Any, fixed: Any, cotangents: Any) -> dict[str, Any]:
+            results, pull_back = linearise(moving, fixed)
+            return results | backward(pull_back, cotangents)
 
         def step(state: Any, moving: Any) -> dict[str, Any]:
-            return dict(zip(("y", "state"), call({"state": state}, moving), strict=True))
+            results = invoke(function, {"state": state} | moving, work["switches"])
+            return dict(zip(("y", "state"), results, strict=True))
 
         self.arguments: list[Any]
         if self.mode == "fwd":
-            jitted, self.arguments = jax.jit(lambda *v: {"y": call(*v)}), [moving, fixed]
+            jitted, self.arguments = jax.jit(forward), [moving, fixed]
         elif self.mode == "fwd_bwd":
-            jitted, self.arguments = jax.jit(both), [moving, fixed, self.arrays["dy"]]
+            jitted, self.arguments = jax.jit(both), [moving, fixed, cotangents]
         elif self.mode == "bwd":
-            forward = _compile(jax.jit(linearise), moving, fixed)
-            jitted, self.arguments = (
-                jax.jit(backward),
-                [forward(moving, fixed)[1], self.arrays["dy"]],
-            )
+            _, pull_back = _compile(jax.jit(linearise), moving, fixed)(moving, fixed)
+            jitted, self.arguments = jax.jit(backward), [pull_back, cotangents]
         else:
             jitted, self.arguments = jax.jit(step, donate_argnums=0), [self._fresh_state(), moving]
         self.compiled = _compile(jitted, *self.arguments)
@@ -108,6 +112,12 @@ class JaxProgram:
 
     def _fresh_state(self) -> jax.Array:
         return jax.numpy.copy(self.arrays["state"])
+
+
+def invoke(function: Callable[..., Any], arrays: dict[str, Any], switches: Any) -> Any:
+    named = dict(arrays)
+    leading = [named.pop(name) for name in _POSITIONAL if name in named]
+    return function(*leading, **named, **switches)
 
 
 def _compile(jitted: Any, *arguments: Any) -> Any:

@@ -1,6 +1,7 @@
 """Is it right? Results in float64, and how far others are from them."""
 
 import functools
+from dataclasses import dataclass
 from typing import Any
 
 import jax
@@ -14,7 +15,38 @@ from mamba_scan.bench._host import JaxProgram, Work
 _REFERENCE_UPDATES = 1 << 24  # past this, keeping every state for a gradient takes too much memory
 
 
-def in_float64(work: Work) -> Arrays:
+@dataclass(frozen=True)
+class Truth:
+    """What a piece of work should give. The work, never a side's output, sets the limits."""
+
+    arrays: Arrays
+    types: dict[str, np.dtype]
+
+    @classmethod
+    def of(cls, work: Work) -> "Truth":
+        types = {"d" + name: value.dtype for name, value in work["arrays"].items()}
+        return cls(_in_float64(work), types | {"y": types["dx"], "state": np.dtype("float32")})
+
+    def limit(self, name: str) -> float:
+        """The accuracy that the scan promises, as max error over max value."""
+        dtype = self.types[name]
+        rounding = float(jnp.finfo(dtype).eps) / 2 if dtype.itemsize == 2 else 0
+        return (1e-5 if name in ("y", "state") else 5e-5) + rounding
+
+    def fault(self, got: Arrays, floor: float = 0) -> str | None:
+        """Names the first array that is too narrow, or off by more than its limit and `floor`."""
+        for name, value in self.arrays.items():
+            if name not in got:
+                return f"{name} is missing"
+            dtype, expected = got[name].dtype, self.types[name]
+            if dtype != expected and dtype.itemsize <= expected.itemsize:
+                return f"{name} is {dtype}, and should be {expected}"
+            if (error := relative_error(got[name], value)) > max(floor, self.limit(name)):
+                return f"{name} is off by {error:.1e} of its largest value"
+        return None
+
+
+def _in_float64(work: Work) -> Arrays:
     arrays = {
         name: value.astype("float64") if jnp.issubdtype(value.dtype, jnp.floating) else value
         for name, value in work["arrays"].items()
@@ -27,12 +59,6 @@ def in_float64(work: Work) -> Arrays:
         return JaxProgram(scan, {**work, "arrays": arrays}).outputs()
 
 
-def stated_limit(name: str, dtype: np.dtype) -> float:
-    """The accuracy that the scan promises, as max error over max value."""
-    rounding = float(jnp.finfo(dtype).eps) / 2 if dtype.itemsize == 2 else 0
-    return (1e-5 if name in ("y", "state") else 5e-5) + rounding
-
-
 def relative_error(got: np.ndarray, want: np.ndarray) -> float:
     """Max error over max value; infinite for a wrong shape, or where only one is finite."""
     if got.shape != want.shape:
@@ -41,18 +67,10 @@ def relative_error(got: np.ndarray, want: np.ndarray) -> float:
     return float(_distance(got, want).max(initial=0) / (scale or 1))
 
 
-def inaccuracy(got: Arrays, want: Arrays, floor: float = 0) -> str | None:
-    """Names the first array whose error is past both the stated accuracy and `floor`."""
-    for name, value in want.items():
-        error = relative_error(got[name], value) if name in got else np.inf
-        if error > floor and (name not in got or error > stated_limit(name, got[name].dtype)):
-            return f"{name} is off by {error:.1e} of its largest value"
-    return None
-
-
 def difference(got: np.ndarray, other: np.ndarray) -> dict[str, Any]:
     """Bits are compared in the type of `got`, and distances in float64."""
     rounded = other.astype(got.dtype)
+    same_type = other.dtype in (got.dtype, np.float64)
     facts = {"sha256": sha256(got), "reference_sha256": sha256(rounded)}
     if got.shape != other.shape:
         blank = dict.fromkeys(("different_elements", "max_abs", "mean_abs"))
@@ -60,7 +78,7 @@ def difference(got: np.ndarray, other: np.ndarray) -> dict[str, Any]:
     bits = f"u{got.itemsize}"
     different, distance = int((got.view(bits) != rounded.view(bits)).sum()), _distance(got, other)
     return {
-        "equal": different == 0,
+        "equal": same_type and different == 0,
         "different_elements": different,
         "max_abs": float(distance.max()),
         "mean_abs": float(distance.mean()),

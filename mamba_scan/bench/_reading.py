@@ -8,6 +8,8 @@ import msgspec
 from mamba_scan._files import BadInput, convert, read_json
 from mamba_scan.bench._records import SCHEMA_VERSION, Record
 
+MOST_ROWS = 10_000
+
 _Positive = Annotated[float, msgspec.Meta(gt=0, le=1e300)]
 _Size = Annotated[int, msgspec.Meta(gt=0)]
 
@@ -91,6 +93,8 @@ def read_record(path: str | Path) -> Record:
     version = convert(record, dict, path).get("schema_version", 0)
     if isinstance(version, int) and version > SCHEMA_VERSION:
         raise BadInput(f"{path} has schema version {version}. Upgrade mamba_scan to read it.")
+    if isinstance(rows := record.get("results"), list) and len(rows) > MOST_ROWS:
+        raise BadInput(f"{path} has {len(rows):,} rows, and the limit is {MOST_ROWS:,}.")
     kind = convert(record, _Header, path).get("kind", "bench")
     convert(record, {"bench": _Bench, "check": _Check, "gate": _Gate}[kind], path)
     return {"kind": kind} | record

@@ -1,17 +1,17 @@
 """Records: JSON files with the `device`, the `config` of a run, and its `results`, a row a case."""
 
 import contextlib
-import os
+import json
+import math
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import msgspec
 import rich.console
 import rich.progress
 
 import mamba_scan
-from mamba_scan._files import BadInput, write_atomically
+from mamba_scan._files import BadInput, is_stream, require_writable, write_atomically
 from mamba_scan.bench._device import describe_device
 from mamba_scan.bench._sides import git
 
@@ -24,6 +24,14 @@ class Interrupted(KeyboardInterrupt):
     """Ctrl-C, with the `record` of the rows that were finished."""
 
     def __init__(self, record: Record) -> None:
+        self.record = record
+
+
+class Unsaved(OSError):
+    """The `record` could not be written after all, as when the disk fills up."""
+
+    def __init__(self, message: str, record: Record) -> None:
+        super().__init__(message)
         self.record = record
 
 
@@ -42,29 +50,52 @@ def new_record(kind: str, **config: Any) -> Record:
     }
 
 
-def collect(record: Record, rows: Iterable[Row], out: str | Path | None) -> Record:
-    """Adds rows as they come, saving after each, so that an interruption loses none."""
+def collect(
+    record: Record,
+    rows: Iterable[Row],
+    out: str | Path | None,
+    inputs: Iterable[str | Path | None] = (),
+) -> Record:
+    """Adds rows as they come, saving after each, so that an interruption loses none.
+
+    A pipe or a device gets the record once, at the end. `out` may not be one of the `inputs`.
+    """
     path = None if out is None else Path(out)
     if path:
-        folder = next(parent for parent in path.resolve().parents if parent.exists())
-        if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-            raise BadInput(f"{path} cannot be written.")
+        require_writable(path, inputs)
+        _as_json(record)
     try:
         for row in rows:
             record["results"].append(row)
-            save(record, path)
+            if path and not is_stream(path):
+                _save(record, path)
     except KeyboardInterrupt:
         record["config"]["interrupted"] = True
-        save(record, path)
         raise Interrupted(record) from None
+    finally:
+        if path and record["results"]:  # a record with no rows replaces no file
+            _save(record, path)
     return record
 
 
-def save(record: Record, path: str | Path | None) -> None:
-    """A number that is not finite becomes null. A record with no rows replaces no file."""
-    if path and record["results"]:
-        text = msgspec.json.format(msgspec.json.encode(record), indent=1).decode()
-        write_atomically(Path(path), text + "\n")
+def _save(record: Record, path: Path) -> None:
+    try:
+        write_atomically(path, _as_json(record))
+    except OSError as error:
+        raise Unsaved(f"{path} could not be written: {error.strerror}.", record) from None
+
+
+def _as_json(record: Record) -> str:
+    """A number that is not finite becomes null."""
+
+    def finite(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: finite(each) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [finite(each) for each in value]
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+
+    return json.dumps(finite(record), indent=1, ensure_ascii=False) + "\n"
 
 
 def with_progress(items: Any, description: str, show: bool) -> Iterable[Any]:

@@ -14,16 +14,18 @@ import re
 import subprocess
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, astuple, dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import jax
 
 from mamba_scan import Explanation, TileConfig
 from mamba_scan._files import BadInput
 from mamba_scan.backends import IMPLEMENTATIONS, Request, choose, lowering_platform
 from mamba_scan.bench._cases import Case
-from mamba_scan.bench._host import Host, describe
+from mamba_scan.bench._host import Host, describe, invoke
 from mamba_scan.bench._worker import Worker
 from mamba_scan.tiles import TILE_TYPES, Table, Tiles, look_up
 
@@ -38,6 +40,7 @@ class Side:
     table: Table | None = None
     commit: str | None = None
     function: Any = None
+    table_path: Path | None = None
 
     @classmethod
     def of(cls, side: SideLike) -> "Side":
@@ -83,6 +86,19 @@ class Side:
             raise BadInput("mamba_step takes no tiles")
         return {"config": found.config}
 
+    def returns_state(self, case: Case) -> bool:
+        """Whether it takes `return_final_state`. A function need not, so it is traced to see."""
+        if self.function is None:
+            return True
+        try:
+            work = replace(case.with_options("return_final_state"), mode="fwd").work()
+            found = jax.eval_shape(
+                lambda arrays: invoke(self.function, arrays, work["switches"]), work["arrays"]
+            )
+        except Exception:
+            return False
+        return isinstance(found, tuple)
+
     def facts(self, case: Case) -> dict[str, Any]:
         found = self.explain(case)
         return {
@@ -104,6 +120,10 @@ class Side:
                 zipfile.ZipFile(io.BytesIO(archive)).extractall(folder)
                 host = Worker(folder)
             yield stack.enter_context(contextlib.closing(host))
+
+
+def files_read(sides: Iterable[Side], cases: Iterable[Case] = ()) -> list[str | Path | None]:
+    return [*(side.table_path for side in sides), *(case.inputs for case in cases)]
 
 
 def spell(tiles: Tiles) -> str:
@@ -144,10 +164,10 @@ def _parse(text: str) -> Side:
     if name not in TILE_TYPES:
         raise BadInput(f"side {text!r}: only {', '.join(TILE_TYPES)} take tiles.")
     if not re.fullmatch(r"[\d,]+(/[\d,]+)?", detail):
-        table = Table.read(Path(detail).expanduser())
+        table = Table.read(path := Path(detail).expanduser())
         if table.implementation != name:
             raise BadInput(f"side {text!r}: that table is for {table.implementation!r}.")
-        return Side(text, name, table=table)
+        return Side(text, name, table=table, table_path=path)
     try:
         parts = [TILE_TYPES[name](*map(int, part.split(","))) for part in detail.split("/")]
     except (TypeError, ValueError) as error:

@@ -13,6 +13,8 @@ from mamba_scan._files import BadInput
 from mamba_scan.bench._records import Record, Row
 from mamba_scan.bench._tables import shape_name, side_name, speedup, variant_name
 
+MOST_ROWS = 1000
+
 _PLAIN = FuncFormatter(lambda value, _: f"{value:g}")
 
 
@@ -26,6 +28,8 @@ def plot(records: Sequence[Record], path: str | Path) -> None:
     ]
     if not timed:
         raise BadInput("these records hold no timings to plot.")
+    if (count := sum(len(rows) for _, rows in timed)) > MOST_ROWS:
+        raise BadInput(f"these records hold {count:,} timings, and a plot takes {MOST_ROWS:,}.")
     heights = [max(5.0, 1.2 + 0.22 * len(rows)) for _, rows in timed]
     with matplotlib.rc_context({"text.parse_math": False, "font.size": 9}):
         figure = Figure(figsize=(14, sum(heights)), layout="constrained")

@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from mamba_scan._files import BadInput
+from mamba_scan._files import BadInput, require_writable
 from mamba_scan.bench import DTYPES, print_record
 from mamba_scan.cli._arguments import positive, seed
 
@@ -29,6 +29,8 @@ def run(options: Namespace) -> int:
         cure = "pip install equinox safetensors huggingface-hub"
         raise BadInput(f"the gate needs {error.name}. Run: {cure}") from None
 
+    if options.out is not None:
+        require_writable(Path(options.out), [options.tokens])
     tokens = options.tokens and read_tokens(options.tokens)
     model = MambaLM.from_pretrained(options.model)
     settings = {name: getattr(options, name) for name in ("max_kl", "min_agreement", "seed", "out")}

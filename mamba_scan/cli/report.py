@@ -2,8 +2,9 @@
 
 import importlib.util
 from argparse import ArgumentParser, Namespace
+from pathlib import Path
 
-from mamba_scan._files import BadInput
+from mamba_scan._files import BadInput, require_writable
 from mamba_scan.bench import markdown, print_record, read_record
 
 
@@ -18,6 +19,8 @@ def run(options: Namespace) -> int:
         raise BadInput(f"--plot is {options.plot!r}; expected a .png, .svg or .pdf file.")
     if options.plot and not importlib.util.find_spec("matplotlib"):
         raise BadInput("--plot needs matplotlib. Run: pip install matplotlib")
+    if options.plot:
+        require_writable(Path(options.plot), options.files)
     records = [read_record(path) for path in options.files]
     for record in records:
         if options.markdown:

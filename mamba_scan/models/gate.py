@@ -1,6 +1,7 @@
 """The quality gate: does a faster path change what a model says?"""
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Callable, Iterator
@@ -11,7 +12,7 @@ import jax
 import numpy as np
 
 from mamba_scan import compute_mamba_scan
-from mamba_scan._files import BadInput
+from mamba_scan._files import BadInput, read_bytes
 from mamba_scan.bench import (
     Case,
     Record,
@@ -21,7 +22,6 @@ from mamba_scan.bench import (
     collect,
     device_lock,
     new_record,
-    save,
     sha256,
     with_progress,
 )
@@ -100,33 +100,35 @@ def gate(
                 "logits_sha256": sha256(got),
                 "reference_logits_sha256": sha256(want),
             }
+        record["summary"] = {metric: _summary(record["results"], metric) for metric in limits}
+        passed = all(row["status"] == "pass" for row in record["results"])
+        record["status"] = "pass" if passed else "fail"
 
     with device_lock():
-        results = collect(record, rows(), out)["results"]
+        return collect(record, rows(), out, [side.table_path])
+
+
+def _summary(rows: list[Row], metric: str) -> dict[str, float]:
     statistics: dict[str, Any] = {"mean": np.mean, "min": np.min, "max": np.max, "std": np.std}
-    record["summary"] = {
-        metric: {key: float(f([row[metric] for row in results])) for key, f in statistics.items()}
-        for metric in limits
-    }
-    record["status"] = "pass" if all(row["status"] == "pass" for row in results) else "fail"
-    save(record, out)
-    return record
+    return {name: float(f([row[metric] for row in rows])) for name, f in statistics.items()}
 
 
 def read_tokens(path: Path) -> np.ndarray:
-    """Token ids from a `.npy` file, or from text: apart by spaces, lines or commas, or as JSON."""
+    """The ids that the gate uses, from `.npy`, JSON, or text with spaces, lines or commas."""
+    is_array = path.suffix.lower() == ".npy"
+    data = b"" if is_array else read_bytes(path)
     try:
-        if path.suffix.lower() == ".npy":
-            return np.load(path).reshape(-1)
-        lines = path.read_text("utf-8-sig").splitlines()
+        if is_array:  # mapped, so that a corpus of any size will do
+            return np.array(np.load(path, mmap_mode="r").flat[: WINDOWS * WINDOW])
+        text = data.decode("utf-8-sig")
     except (ValueError, EOFError, AttributeError) as error:
         raise BadInput(f"{path} is neither UTF-8 text nor a .npy array: {error}") from None
     ids = []
-    for number, line in enumerate(lines, 1):
-        for word in re.findall(r"[^\s,;\[\]\"]+", line):
-            if not (word.isdecimal() and len(word) < 10):
-                raise BadInput(f"{path}, line {number}: {word[:20]!r} is not a token id.")
-            ids.append(int(word))
+    for word in itertools.islice(re.finditer(r"[^\s,;\[\]\"]+", text), WINDOWS * WINDOW):
+        if not (word[0].isdecimal() and len(word[0]) < 10):
+            line = len(text[: word.end()].splitlines())
+            raise BadInput(f"{path}, line {line}: {word[0][:20]!r} is not a token id.")
+        ids.append(int(word[0]))
     return np.array(ids, np.int32)
 
 

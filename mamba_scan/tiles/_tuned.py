@@ -3,13 +3,14 @@
 import contextlib
 import functools
 import os
+import stat
 import warnings
 from dataclasses import replace
 from pathlib import Path
 
 import platformdirs
 
-from mamba_scan._files import BadInput, write_atomically
+from mamba_scan._files import BadInput, give_owners, require_writable, shared_lock, write_atomically
 from mamba_scan.tiles._config import Device, Tiles
 from mamba_scan.tiles._limits import misfit
 from mamba_scan.tiles._table import KERNEL_VERSION, Key, Table, file_name
@@ -52,16 +53,18 @@ def read_for(device: Device, path: Path) -> Table:
 
 def store(device: Device, entries: dict[Key, Tiles]) -> None:
     """Adds to the user's table. With no entries, this only finds out whether it could."""
-    import filelock  # slow to import, and models never come here
-
     path = tuned_path(device)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with filelock.FileLock(path.with_suffix(".lock"), mode=0o666):
+    with shared_lock(path.parent, path.stem):
         table = Table(device.implementation, device.kind, "tuned", {})
         try:
             found = read_for(device, path) if path.exists() else table
         except BadInput as error:
             raise BadInput(f"{error} The file is untouched; mend or remove it to tune.") from None
+        folder, is_new = path.parent.stat(), not path.exists()
+        if is_new or folder.st_mode & stat.S_ISVTX:  # elsewhere, anyone's file can be replaced
+            require_writable(path)
+        elif not os.access(path.parent, os.W_OK):
+            raise BadInput(f"{path} cannot be written: its folder is read-only.")
         if not entries:
             return
         if found.kernel_version == KERNEL_VERSION:
@@ -71,3 +74,6 @@ def store(device: Device, entries: dict[Key, Tiles]) -> None:
                 path.with_suffix(f".kernels-{found.kernel_version}.json"), found.to_json()
             )
         write_atomically(path, replace(table, entries=entries).to_json())
+        if is_new:  # whoever may use the folder may use the table
+            give_owners(path, -1, folder.st_gid)
+            path.chmod(folder.st_mode & 0o666)

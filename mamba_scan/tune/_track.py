@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from mamba_scan import TileConfig
-from mamba_scan.bench import Case, Host, Worker, describe, in_float64, inaccuracy, interleave
+from mamba_scan.bench import Case, Host, Truth, Worker, describe, interleave
 from mamba_scan.tiles import Device, GpuTiles, Tiles
 
 HANG_SECONDS = 120.0
@@ -43,7 +43,7 @@ class Track:
         waiting = iter(configs)
         threads = concurrent.futures.ThreadPoolExecutor(self.count + 1)
         try:
-            truth = threads.submit(in_float64, self.work)
+            truth = threads.submit(Truth.of, self.work)
             admit = functools.partial(self._admit, case, waiting, truth.result, has_time)
             list(threads.map(admit, range(self.count)))
         finally:
@@ -64,7 +64,7 @@ class Track:
         self,
         case: Case,
         waiting: Iterator[Tiles],
-        truth: Callable[[], Any],
+        truth: Callable[[], Truth],
         has_time: Callable[[], bool],
         index: int,
     ) -> None:
@@ -73,7 +73,7 @@ class Track:
                 fault = None
                 if isinstance(tiles, GpuTiles):
                     fault = self.host(index).apply(resource_fault, self.device, case, tiles)
-                fault = fault or inaccuracy(self._ready(tiles, index).outputs(tiles), truth())
+                fault = fault or self._parity_fault(tiles, index, truth)
                 if fault:
                     self.dropped[tiles] = fault
                 else:
@@ -82,6 +82,10 @@ class Track:
                 self._drop(tiles, error)
             if not has_time():
                 return
+
+    def _parity_fault(self, tiles: Tiles, index: int, truth: Callable[[], Truth]) -> str | None:
+        got = self._ready(tiles, index).outputs(tiles)  # while the truth is being computed
+        return truth().fault(got)
 
     def _sample(self, tiles: Tiles) -> float:
         return self._ready(tiles, self.places[tiles]).sample(tiles, _HEAT_SAMPLE)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import time
+import uuid
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -35,6 +36,7 @@ BUDGET = 300.0
 
 _SHORTEST_JOB = 15.0  # seconds; less would be spent on compiling alone
 _FINALISTS = 3
+_STATES = ("initial_state", "return_final_state")  # always on, so that parity covers them
 # A CPU's time is proportional to L, so its first heats run on only so many updates.
 _HEAT_UPDATES = 1 << 22
 
@@ -60,7 +62,9 @@ def tune(
     store(device, {})
     jobs = _jobs(device, shapes, dtypes, tuple(options))
     table = tuned_path(device)
-    out = out or table.parent / "records" / f"{table.stem}-{time.strftime('%Y%m%d-%H%M%S')}.json"
+    # Not in a folder of its own, which the next user of a shared one could not write to.
+    stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}"
+    out = out or table.with_suffix(f".record-{stamp}.json")
     record = new_record(
         "bench", rounds=ROUNDS, table=table.name, budget=budget, not_reached=len(jobs)
     )
@@ -79,7 +83,7 @@ def tune(
 
     try:
         with device_lock(), contextlib.closing(Track(device)) as track:
-            return collect(record, rows(track), out) | {
+            return collect(record, rows(track), out, [table]) | {
                 "paths": {"table": str(table), "record": str(out)}
             }
     finally:
@@ -105,7 +109,7 @@ def _jobs(
     for dtype in dtypes or ([usual] if shapes else dict.fromkeys([usual, *DTYPES])):
         for shape in shapes or default_shapes(device):
             for mode in ("fwd", "bwd"):
-                job = _Job(device, Case(*shape, mode, dtype, options))
+                job = _Job(device, Case(*shape, mode, dtype, options).with_options(*_STATES))
                 if shapes and (refusal := job.case.refusal()):
                     raise BadInput(f"the shape {shape} {refusal}.")
                 jobs.setdefault(job.key, job)

@@ -1,5 +1,6 @@
 import pytest
 
+from mamba_scan.bench import Case, Truth
 from mamba_scan.bench._check import default_cases
 from mamba_scan.bench._sides import Side
 from tests.support.emulation import emulated_tpu
@@ -11,7 +12,7 @@ def test_a_pass(command):
     status, text, record = command("check --shape 2,33,17,3 --option mask")
     arrays = record["results"][0]["arrays"]
     assert (status, record["status"]) == (0, "pass") and "pass" in text
-    assert arrays.keys() == {"y", "dx", "da", "db", "dc", "ddelta", "dd"}
+    assert arrays.keys() == {"y", "state", "dx", "da", "db", "dc", "ddelta", "dd"}
     y = arrays["y"]
     assert 0 < y["mean_abs"] < y["max_abs"] < 1e-5
     assert not y["equal"] and y["different_elements"] > 0 and y["sha256"] != y["reference_sha256"]
@@ -28,6 +29,32 @@ def test_a_planted_fault_fails(command, fault, statuses, culprit):
     status, text, record = command(f"check {PLANTED}{fault} --shape 1,64,8,2 --shape 1,65,8,2")
     assert (status, record["status"]) == (1, "fail") and culprit in text
     assert [row["status"] for row in record["results"]] == statuses
+
+
+@pytest.mark.parametrize(
+    ("fault", "culprit"),
+    [
+        ("wrong_final_state", "state is off"),
+        ("dropped_state_cotangent", "da is off"),
+        ("float16_output --mode fwd", "y is float16, and should be float32"),
+        ("float16_output --mode fwd --against default", "bits differ in y"),
+    ],
+)
+def test_the_final_state_and_the_types_count(command, fault, culprit):
+    status, text, _ = command(f"check {PLANTED}{fault} --shape 1,8,8,2")
+    assert status == 1 and culprit in text
+
+
+def test_a_function_that_returns_only_y_passes(command):
+    status, _, record = command(f"check {PLANTED}fails_when_long --shape 1,8,8,2")
+    assert status == 0 and "state" not in record["results"][0]["arrays"]
+
+
+def test_the_work_sets_the_limit():
+    truth = Truth.of(Case(1, 4, 4, 2, dtype="bfloat16").work())
+    y = truth.arrays["y"]
+    assert truth.fault({"y": (1.002 * y).astype("float32")}) is None
+    assert "off by 1.0e-02" in truth.fault({"y": (1.01 * y).astype("float32")})
 
 
 def test_a_crash_is_a_failure(command):

@@ -62,6 +62,11 @@ def test_a_wrong_side_is_never_called_faster(command):
     assert "wrong output: y is off" in text
 
 
+def test_a_side_of_a_narrower_type_is_wrong(command):
+    status, text, record = command(f"{SMALL} --rounds 1 --after {PLANTED}float16_output")
+    assert (status, record["results"][0]["after"]["correct"]) == (1, False) and "float16" in text
+
+
 @pytest.mark.parametrize(("after_ms", "status"), [(1.05, 0), (1.2, 1)])
 def test_a_regression_limit(command, monkeypatch, after_ms, status):
     def sample(host, key):
@@ -172,11 +177,6 @@ def test_bad_usage_gets_a_message_and_loses_nothing(command, tmp_path, arguments
     status, text, record = command(f"bench {arguments}")
     assert (status, record) == (2, "earlier")
     assert message in text
-
-
-def test_an_unwritable_record_is_refused_before_timing(command, tmp_path):
-    status, text, _ = command("bench --out", tmp_path, save=False)
-    assert status == 2 and "cannot be written" in text
 
 
 @pytest.mark.usefixtures("own_folders")

@@ -13,14 +13,28 @@ from mamba_scan._operands import Mode, state_or_zero
 from mamba_scan.backends import reference
 
 
-def dropped_carry(x, a, b, c, delta, d):
+def dropped_carry(x, a, b, c, delta, d, **options):
     """Forgets its state every 64 steps."""
     ids = jnp.broadcast_to(jnp.arange(x.shape[1]) // 64, x.shape[:2])
-    return compute_mamba_scan(x, a, b, c, delta, d, segment_ids=ids)
+    return compute_mamba_scan(x, a, b, c, delta, d, segment_ids=ids, **options)
 
 
 def wrong_gradient(x, a, *rest):
     return compute_mamba_scan(x, jax.lax.stop_gradient(a), *rest)
+
+
+def wrong_final_state(*arrays, **options):
+    y, state = compute_mamba_scan(*arrays, **options)
+    return y, state + 1
+
+
+def dropped_state_cotangent(*arrays, **options):
+    y, state = compute_mamba_scan(*arrays, **options)
+    return y, jax.lax.stop_gradient(state)
+
+
+def float16_output(*arrays):
+    return compute_mamba_scan(*arrays).astype("float16")
 
 
 def bfloat16_state(x, a, b, c, delta, d, z, delta_bias, delta_softplus, **_):
@@ -56,9 +70,9 @@ def slow(*arrays):
     return jax.pure_callback(lambda y: time.sleep(0.02) or y, y, y)
 
 
-def hangs(*_):
+def hangs(*_, **__):
     time.sleep(1000)
 
 
-def crashes(*_):
+def crashes(*_, **__):
     os.kill(os.getpid(), signal.SIGKILL)

@@ -1,5 +1,10 @@
 """The tuner, with real workers and kernels. The clock is made up, so that no test is timed."""
 
+import io
+import os
+import tempfile
+from pathlib import Path
+
 import jax
 import pytest
 
@@ -19,6 +24,7 @@ FAULTY = {
     CpuTiles(4, 4, 4): "dropped_carry",
     CpuTiles(4, 4, 8): "crashes",
     CpuTiles(4, 8, 8): "hangs",
+    CpuTiles(4, 8, 16): "wrong_final_state",
 }
 KEYS = [Key.of(direction, PROBLEM) for direction in ("forward", "backward")]
 
@@ -70,7 +76,8 @@ def test_the_best_is_stored_and_faulty_candidates_fail_alone(arrange, command):
     forward, _ = record["results"]
     assert (forward["speedup"], forward["verdict"], forward["tuning"]["timed"]) == (3, "faster", 3)
     dropped = forward["tuning"]["dropped"]
-    assert "y is off" in dropped["4,4,4"]
+    assert "is off" in dropped["4,4,4"]
+    assert "state is off" in dropped["4,8,16"]
     assert "process ended" in dropped["4,4,8"] and "no answer" in dropped["4,8,8"]
 
     source = """
@@ -104,6 +111,42 @@ def test_a_spent_budget_says_what_is_left(arrange, command):
     arrange({PRESENT: 1.0})
     status, text, record = command(f"{LINE} --budget 0.01")
     assert (status, len(record["results"])) == (0, 1) and "1 entries to go" in text
+
+
+def test_tunes_in_the_same_second_keep_their_own_records(command, monkeypatch):
+    monkeypatch.setattr(_tune.time, "strftime", lambda _: "noon")
+    monkeypatch.setattr(_tune, "Track", lambda _: io.StringIO())
+    monkeypatch.setattr(_tune._Job, "run", lambda *_: {})
+    paths = {_tune.tune([(1, 8, 8, 2)])["paths"]["record"] for _ in range(2)}
+    assert len(paths) == 2 and all(Path(path).exists() for path in paths)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as two users")
+@pytest.mark.parametrize("mode", [0o777, 0o1777, 0o770], ids=oct)
+def test_two_users_share_a_folder(mode, monkeypatch):
+    source = """
+        import jax, os, tempfile
+        from mamba_scan.bench import device_lock
+        from mamba_scan import CpuTiles
+        from mamba_scan.backends import cpu
+        from mamba_scan.tiles import Key, store
+        device = cpu.probe()
+        jax.devices()
+        tempfile.tempdir = os.environ["MAMBA_SCAN_TUNING_DIR"]
+        os.umask(0o077)
+        os.setgroups([4000])
+        for user, states in ((4001, 2), (4002, 4), (4001, 8)):
+            os.setresgid(user, user, 0), os.setresuid(user, user, 0)
+            with device_lock():
+                store(device, {Key("forward", "float32", states): CpuTiles(1, 8, 8)})
+            os.setresuid(0, 0, 0)
+    """
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        os.chown(folder, 0, 4000)
+        Path(folder).chmod(mode)
+        monkeypatch.setenv("MAMBA_SCAN_TUNING_DIR", folder)
+        machines.run_python(source)
+        assert {key.states for key in table()} == {2, 4, 8}
 
 
 def test_an_unreadable_table_stops_the_tuner_at_once(command):
