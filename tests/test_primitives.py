@@ -112,6 +112,16 @@ def test_a_hessian_vector_product_holds_less_than_all_states():
     assert program.memory_analysis().temp_size_in_bytes < 4 * np.prod(shape)
 
 
+@pytest.mark.parametrize("shape", [(2, 8192, 256, 64), (1, 2048, 256, 16)], ids=str)
+def test_the_gradient_of_a_gradient_holds_less_than_all_states(shape):
+    batch, length, channels, states = shape
+    wide, tall = (batch, length, channels), (batch, length, states)
+    shapes = wide, (states, channels), tall, tall, wide, (channels,)
+    arguments = [jax.ShapeDtypeStruct(shape, "float32") for shape in shapes]
+    program = jax.jit(grad_grad(compute_mamba_scan)).lower(*arguments).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 4 * np.prod(shape)
+
+
 def test_eager_calls_compile_once(caplog):
     def call():
         return compute_mamba_scan(*ARGUMENTS), grad(compute_mamba_scan)(*ARGUMENTS)

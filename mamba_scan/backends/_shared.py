@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 LOG2_E, LN_2 = math.log2(math.e), math.log(2)
+LARGEST = float(jnp.finfo(jnp.float32).max)
 
 MANTISSA_BITS, EXPONENT_BIAS = 23, 127
 ROUNDER = 1.5 * 2**MANTISSA_BITS
@@ -37,6 +38,12 @@ def polynomial(coefficients: Sequence[float], x: Array) -> Array:
     for coefficient in coefficients[-2::-1]:
         total = total * x + coefficient
     return total
+
+
+def finite(a: Array) -> Array:
+    """An infinite `a` as the largest finite one, so that a step of size zero decays nothing."""
+    largest = jnp.finfo(a.dtype).max
+    return jnp.where(a < -largest, -largest, jnp.where(a > largest, largest, a))
 
 
 def sum_by_group(partial_sums: Array, groups: int) -> Array:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mamba_scan._operands import Mode, Operands, Results, per_step, state_or_zero, zero_where_masked
+from mamba_scan.backends._shared import finite
 
 Steps = dict[str, Array]
 
@@ -34,7 +35,7 @@ def step(v: Operands, mode: Mode, h: Array, now: Steps) -> tuple[Array, Array]:
     if "restarts" in now:
         h = jnp.where(now["restarts"][..., None, None], 0, h)
 
-    h = jnp.exp(dt[..., None, :] * v.a) * h + b * (dt * x)[..., None, :]
+    h = jnp.exp(dt[..., None, :] * finite(v.a)) * h + b * (dt * x)[..., None, :]
     y = (c * h).sum(-2)
 
     if v.d is not None:

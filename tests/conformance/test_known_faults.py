@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 from mamba_scan import compute_mamba_scan
 from tests.support import cases
 
-LN_2 = np.log(2)
+LN_2, LARGEST = np.log(2), float(np.finfo("float32").max)
 
 
 class Unit:
@@ -97,6 +97,34 @@ def test_a_decay_that_underflows(unit):
     got = unit.gradients(np.ones(64), dy=np.ones(64), a=-16, delta=10)
     assert_allclose(got["y"], 10, 1e-6)
     assert all(np.isfinite(value).all() for value in got.values())
+
+
+@pytest.mark.parametrize("a", [-LARGEST, -np.inf])
+def test_the_steepest_decay_skips_a_masked_step(unit, a):
+    got = unit.gradients([1, 9, 3], dy=[1, 1, 1], a=a, initial_state=4, mask=[1, 0, 1])
+    for name, want in {"y": [1, 0, 3], "dx": [1, 0, 1], "ddelta": [1, 0, 3]}.items():
+        assert_allclose(got[name][0, :, -1], want, 1e-6, err_msg=name)
+    assert_allclose(got["final_state"], 3, 1e-6)
+    assert_allclose([got["da"], got["dinitial_state"][0]], 0)
+    assert unit.scan([9], a=a, initial_state=4, mask=[0])[1] == 4
+
+
+@pytest.mark.parametrize(
+    ("a", "delta"),
+    [(88.5, 1), (88.72, 1), (-86.9, 1), (-88.5, -1), (-2e38, 2e-38), (0, LARGEST), (-LARGEST, 2)],
+)
+@pytest.mark.parametrize("length", [1, 3])
+def test_exponents_at_the_ends_of_the_range(unit, a, delta, length):
+    start = 1e-30 if a * delta > 0 else 1e30
+    mask = np.arange(length) == 0
+    _, state = unit.scan([0] * length, a=a, delta=delta, initial_state=start, mask=mask)
+    assert_allclose(state, start * np.exp(float(np.float32(a)) * delta), 1e-5)
+
+
+def test_a_nan_of_any_bits_is_not_lost_in_the_exponential(unit):
+    for bits in 0x7FC00000, 0x7FFFFFFF, 0xFFC00081:
+        a = np.uint32(bits).view("float32")
+        assert np.isnan(unit.scan([1, 2, 3], a=a, initial_state=4, mask=[1, 1, 1])[0]).all()
 
 
 def test_softplus_does_not_overflow(unit):

@@ -44,7 +44,7 @@ def backward_kernel(task: Task) -> None:
                     rate, h = rates[strip.index, held], Variable(entering[held])
                     for t in loop(chunk.steps):
                         chunk.restart(t, h)
-                        decays[t, taped] = decay = task.decay(steps.dt[t] * rate, moderate)
+                        decays[t, taped] = decay = task.decay(steps.dt[t], rate, moderate)
                         remains[t, taped] = remain = decay * h.value
                         h.value = fma(b[t, held], steps.drive[t], remain)
                         sums.dc[held, t] = fold_lanes(h.value, steps.dy[t], sums.dc[held, t])
@@ -161,7 +161,7 @@ class _Steps:
             if task.has("d"):
                 dx = fma(self.dy[t], strip.read("d"), dx)
                 dd.value = fma(self.dy[t], x, dd.value)
-            ddelta = fma(self.ddrive[t], x, self.ddt[t] * LN_2)
+            ddelta = fma(self.ddrive[t], x, self.ddt[t] * (2 * LN_2))
             if task.plan.mode.softplus:
                 ddelta = ddelta * self.dt_slope[t]
             if task.has("delta_bias"):

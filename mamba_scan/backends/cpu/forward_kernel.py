@@ -37,7 +37,7 @@ def forward_kernel(task: Task) -> None:
                     rate, h = rates[strip.index, held], Variable(states[strip.index, held])
                     for t in loop(chunk.steps):
                         chunk.restart(t, h)
-                        decay = task.decay(dts[t] * rate, moderate)
+                        decay = task.decay(dts[t], rate, moderate)
                         h.value = fma(decay, h.value, b[t, held] * drives[t])
                         ys[t] = sum_rows(h.value, c[t, held], ys[t])
                     states[strip.index, held] = h.value

@@ -6,7 +6,7 @@ from llvmlite import ir
 
 from mamba_scan.backends._shared import (
     EXP2,
-    EXPONENT_BIAS,
+    LARGEST,
     LOG1P_OVER_X,
     LOG2_E,
     MANTISSA_BITS,
@@ -38,19 +38,26 @@ def exp2(z: Floats, moderate: bool = False, pace: Pace = unpaced) -> Floats:
     """2**z. Knowing that |z| < MODERATE saves three instructions, and gives the same bits."""
     b = builder()
     if not moderate:
-        z = where_less(z, -127.0, -127.0, z)
-        z = where_less(128.0, z, 128.0, z)
+        z = clipped(z, -127.0, 128.0)
     rounded = pace(z + ROUNDER)
-    fraction = _polynomial(EXP2, z - (rounded - ROUNDER), pace)
+    fraction = z - (rounded - ROUNDER)
 
     def scale(value: ir.Value, whole: ir.Value) -> ir.Value:
         exponent = b.shl(bits(whole), integers(whole, MANTISSA_BITS))
-        if moderate:
-            return b.bitcast(b.add(bits(value), exponent), value.type)
-        power = b.add(exponent, integers(whole, EXPONENT_BIAS << MANTISSA_BITS))
-        return b.fmul(value, b.bitcast(power, value.type))
+        return b.bitcast(b.add(bits(value), exponent), value.type)
 
-    return lanewise(scale, fraction, rounded)
+    power = lanewise(scale, _polynomial(EXP2, fraction, pace), rounded)
+    return power if moderate else fma(z, 0.0, power)  # adding to its bits may have lost a NaN
+
+
+def clipped(x: Floats, low: float, high: float) -> Floats:
+    """A NaN stays."""
+    x = where_less(x, low, low, x)
+    return where_less(high, x, high, x)
+
+
+def finite(x: Floats) -> Floats:
+    return clipped(x, -LARGEST, LARGEST)
 
 
 def softplus_and_sigmoid(x: Floats) -> tuple[Floats, Floats]:

@@ -2,7 +2,7 @@
 
 from mamba_scan.backends._shared import LOG2_E
 from mamba_scan.backends.cpu.emit import Int, Variable, loop
-from mamba_scan.backends.cpu.functions import exp2
+from mamba_scan.backends.cpu.functions import exp2, finite
 from mamba_scan.backends.cpu.simd import fma
 from mamba_scan.backends.cpu.task import Chunk, Task
 
@@ -11,17 +11,18 @@ def step_kernel(task: Task) -> None:
     chunk = Chunk(task, Int(0))
     step = chunk.step(Int(0))
     b, c = chunk.load_projection("b"), chunk.load_projection("c")
-    exponents, drives, ys = task.per_strip(), task.per_strip(), task.per_strip()
+    dts, drives, ys = task.per_strip(), task.per_strip(), task.per_strip()
 
     for strip in task.strips():
         x, (dt, _) = strip.read_step("x", step), strip.read_dt(step)
-        exponents[strip.index], drives[strip.index] = dt * LOG2_E, dt * x
+        dts[strip.index], drives[strip.index] = dt, dt * x
         ys[strip.index] = strip.skip(x)
 
     for s in loop(task.plan.states):
         b_now, c_now = b[0, s], c[0, s]
         for strip in task.strips():
-            decay = exp2(exponents[strip.index] * strip.read("a", s))
+            a = finite(strip.read("a", s)) if task.has("mask") else strip.read("a", s)
+            decay = exp2(dts[strip.index] * a * LOG2_E)
             before = Variable(strip.read_state("initial_state", s))
             chunk.restart(Int(0), before)
             h = fma(decay, before.value, b_now * drives[strip.index])

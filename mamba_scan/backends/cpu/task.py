@@ -11,7 +11,7 @@ from mamba_scan._operands import CHUNK
 from mamba_scan._rounding import ceil_div
 from mamba_scan.backends._shared import LOG2_E
 from mamba_scan.backends.cpu.emit import Int, IntLike, Variable, countdown, loop, minimum, when
-from mamba_scan.backends.cpu.functions import exp2, sigmoid, softplus_and_sigmoid, unpaced
+from mamba_scan.backends.cpu.functions import exp2, finite, sigmoid, softplus_and_sigmoid, unpaced
 from mamba_scan.backends.cpu.memory import CACHE_LINE, Arena, Buffer, Lanes, Scratch, Span
 from mamba_scan.backends.cpu.plan import Plan, Sizes
 from mamba_scan.backends.cpu.simd import AVX2_LANES, Floats, larger_magnitude, lockstep
@@ -63,19 +63,24 @@ class Task:
         size = self.plan.pass_states
         return (Span(first, size) for first in loop(self.plan.states, size))
 
-    def decay(self, exponent: Floats, moderate: bool) -> Floats:
+    def decay(self, dt: Floats, half_rate: Floats, moderate: bool) -> Floats:
+        """Where that cannot overflow, the rate is doubled, once for all steps."""
+        exponent = dt * (half_rate * 2.0) if moderate else dt * half_rate * 2.0
         avx2 = self.plan.lanes == AVX2_LANES <= self.width
         return exp2(exponent, moderate, lockstep if avx2 else unpaced)
 
     def load_rates(self) -> tuple[Scratch, Scratch]:
-        """`a` for base-two exponentials, and each channel's largest magnitude of that."""
+        """Half of `a` for base-two exponentials, and each channel's largest whole magnitude.
+
+        The whole of an `a` near the end of float32's range would overflow.
+        """
         rates, steepest = self.per_state(), self.per_strip()
         for strip in self.strips():
             largest = Variable(self.zeros())
             for s in loop(self.plan.states):
-                rates[strip.index, s] = rate = strip.read("a", s) * LOG2_E
+                rates[strip.index, s] = rate = finite(strip.read("a", s)) * (LOG2_E / 2)
                 largest.value = larger_magnitude(largest.value, rate)
-            steepest[strip.index] = largest.value
+            steepest[strip.index] = largest.value * 2.0
         return rates, steepest
 
     def load_states(self, name: str) -> Scratch:

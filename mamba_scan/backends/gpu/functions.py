@@ -7,8 +7,15 @@ from triton.experimental.gluon.language import tensor as Tensor
 from mamba_scan.backends import _shared
 
 LOG2_E, LN_2 = gl.constexpr(_shared.LOG2_E), gl.constexpr(_shared.LN_2)
+_LARGEST = gl.constexpr(_shared.LARGEST)
 _LOG1P_OVER_X = gl.constexpr(_shared.LOG1P_OVER_X)
 _DEGREE = gl.constexpr(len(_shared.LOG1P_OVER_X) - 1)
+
+
+@gluon.jit
+def finite(x: Tensor) -> Tensor:
+    """An infinity as the largest finite value. A NaN stays."""
+    return gl.where(x < -_LARGEST, -_LARGEST, gl.where(x > _LARGEST, _LARGEST, x))
 
 
 @gluon.jit

@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import tensor as Tensor
 
 from mamba_scan import _operands
-from mamba_scan.backends.gpu.functions import LOG2_E, sigmoid, softplus
+from mamba_scan.backends.gpu.functions import LOG2_E, finite, sigmoid, softplus
 from mamba_scan.backends.gpu.layouts import by_channel, by_state, patch
 from mamba_scan.backends.gpu.plan import Plan
 
@@ -127,8 +127,9 @@ def _has_own_rows(name: str, plan: Plan) -> bool:
 
 @gluon.jit
 def load_rate(a: Tensor, program: Program, plan: gl.constexpr) -> Tensor:
-    """`a`, scaled for base-two exponentials."""
-    return load_patch(a, program.row if _has_own_rows("a", plan) else 0, program, plan) * LOG2_E
+    """`a`, scaled for base-two exponentials. Finite, so that a masked step decays nothing."""
+    row = program.row if _has_own_rows("a", plan) else 0
+    return finite(load_patch(a, row, program, plan) * LOG2_E)
 
 
 @gluon.jit

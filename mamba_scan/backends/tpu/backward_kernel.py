@@ -12,6 +12,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from mamba_scan._operands import CHUNK
+from mamba_scan.backends._shared import finite
 from mamba_scan.backends.tpu.chunk import Chunk, column, for_each_chunk, row, set_row
 from mamba_scan.backends.tpu.grid import Grid, Refs
 
@@ -54,7 +55,7 @@ def backward_kernel(grid: Grid, refs: Refs) -> None:
             g = chunk.restarted(g * jnp.exp(row(dts, t) * a), t)
             return g, da + dexponent * row(dts, t), db
 
-        a, x, (dt, slope) = refs["a"][...], chunk.read("x"), chunk.read_dt()
+        a, x, (dt, slope) = finite(refs["a"][...]), chunk.read("x"), chunk.read_dt()
         dy = upstream = chunk.read("y")
         if "z" in refs:
             z = chunk.read("z")

@@ -8,6 +8,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from mamba_scan._operands import CHUNK
+from mamba_scan.backends._shared import finite
 from mamba_scan.backends.tpu.chunk import Chunk, column, for_each_chunk, row, set_row
 from mamba_scan.backends.tpu.grid import Grid, Refs
 
@@ -33,7 +34,7 @@ def forward_kernel(grid: Grid, refs: Refs) -> None:
             set_row(ys, t, column(chunk.c, t) * h)
             return h
 
-        a, x, (dt, _) = refs["a"][...], chunk.read("x"), chunk.read_dt()
+        a, x, (dt, _) = finite(refs["a"][...]), chunk.read("x"), chunk.read_dt()
         dts[...], drives[...] = dt, dt * x
         before = state[...]
         state[...] = after = chunk.walk(advance, before)

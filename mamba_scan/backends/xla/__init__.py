@@ -5,7 +5,6 @@ derivatives of the kernels come from.
 """
 
 import math
-from functools import partial
 
 import jax
 import jax.numpy as jnp
@@ -24,6 +23,7 @@ from mamba_scan._operands import (
     step_size,
     zero_where_masked,
 )
+from mamba_scan.backends._shared import finite
 from mamba_scan.backends.xla import recurrence
 from mamba_scan.backends.xla.chunks import Arrays, Checkpoints, walk
 from mamba_scan.backends.xla.recurrence import Steps
@@ -43,7 +43,6 @@ def forward(v: Operands, mode: Mode) -> Results:
         return Results(y, state if mode.final_state else None)
     checkpoints = Checkpoints(v, mode.reverse)
 
-    @partial(jax.checkpoint, prevent_cse=False)
     def advance(carry: tuple[Array, Array | None], place: Array, steps: Arrays) -> tuple:
         state, saved = carry
         saved = None if saved is None else checkpoints.save(saved, place, state)
@@ -105,7 +104,7 @@ def _scan_chunk(scan: recurrence.Scan, v: Operands, mode: Mode) -> tuple[Array, 
     steps = Steps(dt, dt * x, b, c, restarts)
     steps = jax.tree.map(lambda value: in_order(jnp.moveaxis(value, time, 0)), steps)
 
-    state, y = _by_band(scan, v.a, state_or_zero(v, v.initial_state), steps)
+    state, y = _by_band(scan, finite(v.a), state_or_zero(v, v.initial_state), steps)
 
     y = jnp.moveaxis(in_order(y), 0, time)
     if v.d is not None:

@@ -50,9 +50,10 @@ exp.defjvps(lambda dz, value, _: dz * value)
 def _exp_by_polynomial(z: Array) -> Array:
     """The CPU kernels' exponential. XLA's own takes twice as long, and most of a forward."""
     z = z * LOG2_E
-    z = jnp.where(z < -EXPONENT_BIAS, -EXPONENT_BIAS, z)
+    z = jnp.where(z < 1 - EXPONENT_BIAS, 1 - EXPONENT_BIAS, z)
     z = jnp.where(z > EXPONENT_BIAS + 1, EXPONENT_BIAS + 1, z)
     # XLA would cancel a subtraction of the rounder, so the fraction does its own rounding.
     whole, fraction = lax.bitcast_convert_type(z + ROUNDER, jnp.int32), z - jnp.rint(z)
-    power = lax.bitcast_convert_type((whole + EXPONENT_BIAS) << MANTISSA_BITS, jnp.float32)
-    return polynomial(EXP2, fraction) * power
+    # Half the power, since 2**128 does not fit a float32 though 0.9 times that does.
+    half = lax.bitcast_convert_type((whole + (EXPONENT_BIAS - 1)) << MANTISSA_BITS, jnp.float32)
+    return polynomial([2 * coefficient for coefficient in EXP2], fraction) * half

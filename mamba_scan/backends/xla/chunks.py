@@ -1,6 +1,7 @@
 """Walks through time a chunk at a time, reading and writing the arrays where they lie."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 import jax
@@ -11,6 +12,9 @@ from mamba_scan._operands import CHUNK, Operands, checkpoint_count, state_or_zer
 
 Arrays = dict[str, Array]
 Carry = TypeVar("Carry")
+
+recomputed = partial(jax.checkpoint, prevent_cse=False)
+"""For the body of a loop, whose gradient then keeps what it carries and nothing else."""
 
 
 def walk(
@@ -34,8 +38,13 @@ def walk(
 
     def take(state: tuple[Carry, Arrays], place: Array, size: int = CHUNK) -> tuple[Any, None]:
         (carry, outputs), start = state, place * CHUNK
-        steps = {name: _read(value, start, size, time) for name, value in inputs.items()}
-        carry, made = visit(carry, place, steps)
+
+        @recomputed
+        def read_and_visit(carry: Carry) -> tuple[Carry, Arrays]:
+            steps = {name: _read(value, start, size, time) for name, value in inputs.items()}
+            return visit(carry, place, steps)
+
+        carry, made = read_and_visit(carry)
         outputs = {name: _write(value, made[name], start, time) for name, value in outputs.items()}
         return (carry, outputs), None
 

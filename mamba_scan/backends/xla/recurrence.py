@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mamba_scan.backends.xla.arithmetic import exp, over_channels, over_states
+from mamba_scan.backends.xla.chunks import recomputed
 
 
 class Steps(NamedTuple):
@@ -44,7 +45,7 @@ def taped_in_halves(a: Array, h: Array, steps: Steps) -> tuple[Array, Array]:
         even = jnp.pad(value, [(0, states % 2)] + [(0, 0)] * (value.ndim - 1))
         return jnp.moveaxis(even.reshape(2, len(even) // 2, *value.shape[1:]), 1, axis)
 
-    @partial(jax.checkpoint, prevent_cse=False)
+    @recomputed
     def add_half(total: Array, half: tuple[Array, ...]) -> tuple[Array, Array]:
         a, h, b, c = half
         h, y = taped_scan(a, h, steps._replace(b=b, c=c))
@@ -61,6 +62,7 @@ def _advance(a: Array, h: Array, now: Steps) -> tuple[Array, Array]:
 
 
 def _record(a: Array, h: Array, steps: Steps) -> tuple[tuple[Array, Array], tuple]:
+    @recomputed
     def advance(before: Array, now: Steps) -> Any:
         h, y = _advance(a, before, now)
         return h, (y, before)
@@ -72,6 +74,7 @@ def _record(a: Array, h: Array, steps: Steps) -> tuple[tuple[Array, Array], tupl
 def _walk_back(recorded: tuple, cotangents: tuple[Array, Array]) -> tuple[Array, Array, Steps]:
     (a, steps, tape, last), (g, dy) = recorded, cotangents
 
+    @recomputed
     def retreat(carry: tuple[Array, Array], step: tuple) -> Any:
         (g, da), (now, dy, before, dy_before) = carry, step
         dh = g + _outer(now.c, dy)
