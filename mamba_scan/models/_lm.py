@@ -1,75 +1,142 @@
 """The Mamba language model."""
 
+import dataclasses
+import functools
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
-from mamba_scan.models import _checkpoint
-from mamba_scan.models._config import MambaConfig
-from mamba_scan.models._mixer import MambaMixer, MixerState
+from mamba_scan.models import _checkpoint, _config_file, _generation, _weights
+from mamba_scan.models._arguments import Layout, check_tokens, whole_number
+from mamba_scan.models._arithmetic import product, rms_norm, widened
+from mamba_scan.models._config import Config
+from mamba_scan.models._mamba1 import MambaMixer
+from mamba_scan.models._mixer import Mixer, MixerState, Scan, weight_types
+from mamba_scan.models._sampling import Sampler
 
 
 class _Layer(eqx.Module):
     norm: Array
-    mixer: MambaMixer
+    mixer: Mixer
 
 
 class MambaLM(eqx.Module):
-    """Maps tokens [B, L] to float32 logits [B, L, V]."""
+    """Maps tokens [B, L] to float32 logits [B, L, V]. Its config chooses Mamba-1 or Mamba-2."""
 
     embeddings: Array
     layers: list[_Layer]
     norm_f: Array
     lm_head: Array | None
     """`None` if it is tied to the embeddings."""
-    config: MambaConfig = eqx.field(static=True)
+    config: Config = eqx.field(static=True)
 
-    def __init__(self, config: MambaConfig, *, key: Array) -> None:
+    def __init__(self, config: Config, *, key: Array, dtype: DTypeLike | None = None) -> None:
         first, last, *keys = jax.random.split(key, config.num_hidden_layers + 2)
-        table, width = (config.vocab_size, config.hidden_size), config.hidden_size
-        self.embeddings = 0.02 * jax.random.normal(first, table)
-        self.layers = [_Layer(jnp.ones(width), MambaMixer(config, key=key)) for key in keys]
-        self.norm_f = jnp.ones(width)
-        self.lm_head = None if config.tie_word_embeddings else 0.02 * jax.random.normal(last, table)
+        dtype, width = weight_types(dtype)[0], config.hidden_size
+        mixer: Any = MambaMixer
+
+        def table(key: Array) -> Array:
+            return (0.02 * jax.random.normal(key, (config.vocab_size, width))).astype(dtype)
+
+        self.embeddings = table(first)
+        self.layers = [
+            _Layer(jnp.ones(width, dtype), mixer(config, key=key, dtype=dtype)) for key in keys
+        ]
+        self.norm_f = jnp.ones(width, dtype)
+        self.lm_head = None if config.tie_word_embeddings else table(last)
         self.config = config
 
     @classmethod
     def from_pretrained(
         cls, source: str | os.PathLike, dtype: DTypeLike = jnp.float32
     ) -> "MambaLM":
-        """Loads a Hugging Face Mamba checkpoint from a folder, or by its name on the hub."""
+        """Loads Mamba, Falcon-Mamba or Mamba-2 from a folder, or by its name on the hub."""
         folder = _checkpoint.locate(source)
-        blank = eqx.filter_eval_shape(cls, _checkpoint.read_config(folder), key=jax.random.key(0))
-        return _checkpoint.read_weights(folder, blank, dtype)
+        config = _config_file.read(folder)
+        with _checkpoint.open_tensors(folder) as tensors:
+            if config.tie_word_embeddings and _weights.has_own_head(tensors):
+                config = dataclasses.replace(config, tie_word_embeddings=False)
+            blank = jax.eval_shape(lambda: cls(config, key=jax.random.key(0), dtype=dtype))
+            return _weights.fill(blank, tensors, folder)
 
-    def __call__(self, tokens: ArrayLike, **options: Any) -> Array:
-        """Takes `segment_ids`, `mask` and `scan`, as `MambaMixer.prefill` does."""
-        return _all_logits(self, self._checked(tokens), options)
+    def save_pretrained(self, folder: str | os.PathLike) -> None:
+        """Saves for `from_pretrained` and for transformers. A failure leaves `folder` as it was."""
+        config = dataclasses.replace(self.config, tie_word_embeddings=self.lm_head is None)
+        settings = _config_file.as_json(config, self.embeddings.dtype.name)
+        _checkpoint.save(folder, settings, _weights.stored(self))
+
+    def __call__(
+        self,
+        tokens: ArrayLike,
+        *,
+        segment_ids: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        remat: bool = False,
+        implementation: str | None = None,
+        scan: Scan | None = None,
+    ) -> Array:
+        """The logits after each token. The keywords are those of `prefill`."""
+        size = self.config.vocab_size
+        checked = check_tokens(tokens, "B, L", size, segment_ids=segment_ids, mask=mask)
+        return _all_logits(self, *checked, _Choices(implementation, scan, remat))
+
+    def init_states(self, n: int) -> list[MixerState]:
+        """Each layer's state for `n` sequences that have not begun."""
+        n = whole_number("n", n, least=0)
+        return [layer.mixer.init_state(n) for layer in self.layers]
 
     def prefill(
-        self, tokens: ArrayLike, states: Sequence[MixerState] | None = None, **options: Any
+        self,
+        tokens: ArrayLike,
+        states: Sequence[MixerState] | None = None,
+        *,
+        segment_ids: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        remat: bool = False,
+        implementation: str | None = None,
+        scan: Scan | None = None,
     ) -> tuple[Array, list[MixerState]]:
-        """Hidden states [B, L, hidden_size] for `logits`, and each layer's state to go on from."""
-        return self._through_layers(
-            self._checked(tokens), states, lambda mixer, *v: mixer.prefill(*v, **options)
-        )
+        """Hidden states `[B, L, hidden_size]` for `logits`, and the states to go on from.
 
-    def step(self, tokens: Array, states: Sequence[MixerState]) -> tuple[Array, list[MixerState]]:
-        """Like `prefill`, for one token a row."""
-        return self._through_layers(tokens, states, MambaMixer.step)
+        Args:
+            tokens: integer `[B, L]`. An id outside the vocabulary is refused, or, if it is traced,
+                gives NaN. Padding may have any id.
+            states: from `init_states` or an earlier call; by default the rows begin here.
+            segment_ids: integer `[B, L]`. A new document begins wherever the id changes, even from
+                one call to the next.
+            mask: `[B, L]`, false at padding.
+            remat: whether a gradient computes each layer again, instead of keeping its insides.
+            implementation: the operators' back end, as for `compute_mamba_scan`.
+            scan: a function to call in place of the blocks' own scan.
+        """
+        size = self.config.vocab_size
+        checked = check_tokens(tokens, "B, L", size, segment_ids=segment_ids, mask=mask)
+        states = None if states is None else self._check_states(states)
+        return _through_layers(self, states, *checked, _Choices(implementation, scan, remat))
+
+    def step(
+        self,
+        tokens: ArrayLike,
+        states: Sequence[MixerState],
+        *,
+        implementation: str | None = None,
+    ) -> tuple[Array, list[MixerState]]:
+        """Like `prefill`, for one token a row: `tokens` is `[B]`."""
+        checked = check_tokens(tokens, "B", self.config.vocab_size)
+        return _through_layers(self, self._check_states(states), *checked, _Choices(implementation))
 
     def logits(self, hidden: Array) -> Array:
+        """Float32 `[..., V]`, from the hidden states of `prefill` or `step`."""
+        if hidden.shape[-1:] != (width := self.config.hidden_size,):
+            raise ValueError(f"hidden has shape {hidden.shape}; expected [..., {width}].")
         head = self.embeddings if self.lm_head is None else self.lm_head
-        return jnp.inner(
-            self._normalise(hidden, self.norm_f), head, preferred_element_type=jnp.float32
-        )
+        return _logits(hidden, self.norm_f, head, self.config.layer_norm_epsilon)
 
     def generate(
         self,
@@ -77,93 +144,105 @@ class MambaLM(eqx.Module):
         max_new_tokens: int,
         *,
         mask: ArrayLike | None = None,
-        temperature: float = 0.0,
+        temperature: float | None = None,
         top_k: int | None = None,
+        top_p: float | None = None,
+        stop_tokens: int | Sequence[int] | None = None,
         key: Array | None = None,
     ) -> Array:
-        """The prompts followed by `max_new_tokens` more: greedy, or sampled at a `temperature`.
+        """The prompts, followed by `max_new_tokens` more.
 
-        `mask` is false at padding, which is usually on the left.
+        Args:
+            tokens: integer `[B, L]`.
+            max_new_tokens: how many to add to each row.
+            mask: `[B, L]`, false at padding, which may stand anywhere.
+            temperature: above zero, tokens are drawn with `key`. By default the likeliest is taken.
+            top_k: draw only among this many likeliest tokens.
+            top_p: then only among the fewest of those whose probability reaches this.
+            stop_tokens: a row that has produced one of these repeats it to the end. The work ends
+                once every row has.
+            key: a JAX random key.
         """
-        tokens = self._checked(tokens)
-        if max_new_tokens < 0 or temperature < 0 or (top_k is not None and top_k < 1):
-            raise ValueError(
-                "max_new_tokens and temperature cannot be negative, nor top_k below 1."
-            )
-        if (temperature > 0) != (key is not None) or (top_k and key is None):
-            raise ValueError("Sampling needs both a temperature above zero and a key.")
-        if tokens.shape[1] == 0:
-            raise ValueError("tokens is empty; expected a prompt of at least one token.")
-        if max_new_tokens == 0:
-            return tokens
-        mask = None if mask is None else jnp.asarray(mask)
-        return _generate(self, tokens, mask, key, jnp.asarray(temperature), max_new_tokens, top_k)
-
-    def _through_layers(
-        self, tokens: Array, states: Sequence[MixerState] | None, mix: Any
-    ) -> tuple[Array, list[MixerState]]:
-        hidden, after = jnp.take(self.embeddings, tokens, 0), []
-        if self.config.residual_in_fp32:
-            hidden = hidden.astype(jnp.float32)
-        for i, layer in enumerate(self.layers):
-            change, state = mix(
-                layer.mixer, self._normalise(hidden, layer.norm), states and states[i]
-            )
-            hidden = hidden + change
-            after.append(state)
-        return hidden, after
-
-    def _normalise(self, hidden: Array, weight: Array) -> Array:
-        wide = hidden.astype(jnp.float32)
-        scale = jax.lax.rsqrt((wide**2).mean(-1, keepdims=True) + self.config.layer_norm_epsilon)
-        return weight * (wide * scale).astype(weight.dtype)
-
-    def _checked(self, tokens: ArrayLike) -> Array:
-        values: Any = tokens if isinstance(tokens, jax.core.Tracer) else np.asarray(tokens)
-        if not jnp.issubdtype(values.dtype, jnp.integer):
-            raise TypeError(f"tokens has type {values.dtype}; expected an integer type.")
-        if values.ndim != 2:
-            raise ValueError(f"tokens has shape {values.shape}; expected [B, L].")
         size = self.config.vocab_size
-        if isinstance(values, np.ndarray) and (bad := values[(values < 0) | (values >= size)]).size:
-            raise ValueError(f"tokens has the id {bad[0]}; expected 0 to {size - 1}.")
-        return jnp.asarray(values, jnp.int32)
+        prompts, layout = check_tokens(tokens, "B, L", size, mask=mask)
+        count = whole_number("max_new_tokens", max_new_tokens, least=0)
+        sampler = Sampler.checked(temperature, top_k, top_p, key)
+        stops = _generation.stop_table(stop_tokens, size)
+        return _generation.generate(self, prompts, layout.mask, count, sampler, stops)
+
+    def _check_states(self, states: Any) -> list[MixerState]:
+        expected = f"expected a list of {len(self.layers)}, as from init_states or prefill"
+        if not isinstance(states, Sequence) or not all(isinstance(s, MixerState) for s in states):
+            raise ValueError(f"states does not hold each layer's MixerState; {expected}.")
+        if len(states) != len(self.layers):
+            raise ValueError(f"states has {len(states)} entries; {expected}.")
+        return list(states)
 
 
-@eqx.filter_jit
-def _all_logits(model: MambaLM, tokens: Array, options: dict[str, Any]) -> Array:
-    return model.logits(model.prefill(tokens, **options)[0])
+class _Choices(NamedTuple):
+    implementation: str | None
+    scan: Scan | None = None
+    remat: bool = False
 
 
-@eqx.filter_jit
-def _generate(
+@functools.partial(jax.jit, static_argnames="epsilon")
+def _logits(hidden: Array, norm: Array, head: Array, epsilon: float) -> Array:
+    return product(rms_norm(hidden, norm, epsilon), head).astype(jnp.float32)
+
+
+@functools.partial(jax.jit, static_argnames="choices")
+def _all_logits(model: MambaLM, tokens: Array, layout: Layout, choices: _Choices) -> Array:
+    return model.logits(_through_layers(model, None, tokens, layout, choices)[0])
+
+
+@functools.partial(jax.jit, static_argnames="choices")
+def _through_layers(
     model: MambaLM,
-    prompts: Array,
-    mask: Array | None,
-    key: Array | None,
-    temperature: Array,
-    count: int,
-    top_k: int | None,
-) -> Array:
-    def pick(hidden: Array, position: Array | int) -> Array:
-        logits = model.logits(hidden)
-        if key is None:
-            return logits.argmax(-1).astype(prompts.dtype)
-        if top_k and top_k < logits.shape[-1]:
-            logits = jnp.where(logits < jax.lax.top_k(logits, top_k)[0][:, -1:], -jnp.inf, logits)
-        drawn = jax.random.categorical(jax.random.fold_in(key, position), logits / temperature)
-        return drawn.astype(prompts.dtype)
+    states: list[MixerState] | None,
+    tokens: Array,
+    layout: Layout,
+    choices: _Choices,
+) -> tuple[Array, list[MixerState]]:
+    hidden, after = _embed(model.embeddings, tokens, layout), []
+    if model.config.residual_in_fp32:
+        hidden = widened(hidden)
+    for i, layer in enumerate(model.layers):
+        state = None if states is None else states[i]
+        hidden, state = _layer(layer, hidden, state, layout, model.config, choices)
+        after.append(state)
+    return hidden, after
 
-    def advance(carry: Any, position: Array) -> tuple[Any, Array]:
-        hidden, states = model.step(*carry)
-        token = pick(hidden, position)
-        return (token, states), token
 
-    hidden, states = model.prefill(prompts, mask=mask)
-    last = hidden[:, -1]
-    if mask is not None:
-        ends = jnp.where(mask, jnp.arange(mask.shape[1]), 0).max(1)
-        last = hidden[jnp.arange(len(hidden)), ends]
-    first = pick(last, 0)
-    _, rest = jax.lax.scan(advance, (first, states), jnp.arange(1, count))
-    return jnp.concatenate([prompts, first[:, None], rest.T], 1)
+def _embed(table: Array, tokens: Array, layout: Layout) -> Array:
+    unknown = (tokens < 0) | (tokens >= len(table))
+    vectors = jnp.take(table, jnp.where(unknown, 0, tokens), 0, mode="clip")
+    if (live := layout.live) is not None:
+        unknown &= live
+    if tokens.ndim == 2 and layout.ids is None and layout.slots is None:
+        unknown = unknown.any(1, keepdims=True)  # the row is one sequence
+    return jnp.where(unknown[..., None], jnp.nan, vectors)
+
+
+# All layers are one function: JAX traces it once, and XLA, if it is kept whole, optimises it once.
+_KEEP_WHOLE: dict[str, Any] = {"inline": jax.Inline.XLA_LATE} if hasattr(jax, "Inline") else {}
+
+
+@functools.partial(jax.jit, static_argnames=("config", "choices"), **_KEEP_WHOLE)
+def _layer(
+    layer: _Layer,
+    hidden: Array,
+    state: MixerState | None,
+    layout: Layout,
+    config: Config,
+    choices: _Choices,
+) -> tuple[Array, MixerState]:
+    def run(layer: _Layer, hidden: Array, state: MixerState | None) -> tuple[Array, MixerState]:
+        inputs = rms_norm(hidden, layer.norm, config.layer_norm_epsilon)
+        change, state = layer.mixer.mix(
+            inputs, state, layout, implementation=choices.implementation, scan=choices.scan
+        )
+        return hidden + change.astype(hidden.dtype), state
+
+    hidden, state = (jax.checkpoint(run) if choices.remat else run)(layer, hidden, state)
+    # With nothing fused across layers, their kernels are the same, and are compiled once.
+    return jax.lax.optimization_barrier(hidden), state

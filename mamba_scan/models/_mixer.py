@@ -1,58 +1,41 @@
-"""The Mamba block: projections, a short convolution, and the scan."""
+"""What Mamba's blocks share: a projection, a short convolution, a scan, and a projection back."""
 
+import abc
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike, DTypeLike
 
-from mamba_scan import compute_mamba_scan, mamba_step
-from mamba_scan.models._config import MambaConfig
-from mamba_scan.models._convolution import delayed
+from mamba_scan.models import _documents
+from mamba_scan.models._arguments import Layout, check_layout
+from mamba_scan.models._arithmetic import project, promoted
+from mamba_scan.models._config import Config
+from mamba_scan.models._convolution import causal_conv1d, causal_conv1d_step
 
 Scan = Callable[..., Any]
+Tree = TypeVar("Tree")
 
 
 class MixerState(NamedTuple):
+    """All that a block keeps of the tokens so far. The first axis has an entry a sequence."""
+
     history: Array
-    """[B, conv_kernel - 1, D]: the convolution's latest inputs."""
+    """[B, conv_kernel - 1, channels]: the convolution's latest inputs."""
     scan: Array
-    """[B, S, D]."""
+    """[B, S, D] for Mamba-1, and [B, S, H, P] for Mamba-2."""
+    document: Array | None = None
+    """The last of the `segment_ids`, encoded. Zeros say that there has been none."""
 
 
-class MambaMixer(eqx.Module):
-    """Maps [B, L, hidden_size] to the same. Parameters have Hugging Face's names and shapes."""
-
-    in_proj: eqx.nn.Linear
-    conv1d: eqx.nn.Linear
-    """`weight` is [D, conv_kernel]: each channel's taps, oldest first."""
-    x_proj: eqx.nn.Linear
-    dt_proj: eqx.nn.Linear
-    A_log: Array
-    D: Array
-    out_proj: eqx.nn.Linear
-
-    def __init__(self, config: MambaConfig, *, key: Array) -> None:
-        width, channels, states = config.hidden_size, config.channels, config.state_size
-        keys = iter(jax.random.split(key, 6))
-
-        def linear(inputs: int, outputs: int, bias: bool) -> eqx.nn.Linear:
-            return eqx.nn.Linear(inputs, outputs, bias, key=next(keys))
-
-        self.in_proj = linear(width, 2 * channels, config.use_bias)
-        self.conv1d = linear(config.conv_kernel, channels, config.use_conv_bias)
-        self.x_proj = linear(channels, config.rank + 2 * states, False)
-        self.out_proj = linear(channels, width, config.use_bias)
-        # As in the paper: step sizes log-uniform from 0.001 to 0.1, and rates of 1 to S.
-        dt = 1e-3 * jnp.exp(jax.random.uniform(next(keys), (channels,)) * math.log(100))
-        self.dt_proj = eqx.tree_at(
-            lambda layer: layer.bias, linear(config.rank, channels, True), jnp.log(jnp.expm1(dt))
-        )
-        self.A_log = jnp.tile(jnp.log(jnp.arange(1.0, states + 1)), (channels, 1))
-        self.D = jnp.ones(channels)
+class Mixer(eqx.Module):
+    in_proj: eqx.AbstractVar[eqx.nn.Linear]
+    conv1d: eqx.AbstractVar[eqx.nn.Linear]
+    out_proj: eqx.AbstractVar[eqx.nn.Linear]
 
     def __call__(self, inputs: Array, **options: Any) -> Array:
         """Takes the keywords of `prefill`."""
@@ -63,49 +46,152 @@ class MambaMixer(eqx.Module):
         inputs: Array,
         state: MixerState | None = None,
         *,
-        segment_ids: Array | None = None,
-        mask: Array | None = None,
-        scan: Scan = compute_mamba_scan,
+        segment_ids: ArrayLike | None = None,
+        mask: ArrayLike | None = None,
+        reverse: bool = False,
+        implementation: str | None = None,
+        scan: Scan | None = None,
     ) -> tuple[Array, MixerState]:
-        """Also returns the state to carry on from. `scan` stands in for `compute_mamba_scan`."""
-        if inputs.ndim != 3 or inputs.shape[-1] != self.in_proj.in_features:
-            expected = f"[B, L, {self.in_proj.in_features}]"
-            raise ValueError(f"inputs has shape {inputs.shape}; expected {expected}.")
-        if mask is not None:
-            inputs = jnp.where(mask[..., None], inputs, 0)
-        x, z = jnp.split(project(self.in_proj, inputs), 2, -1)
-        channels, kernel = self.conv1d.weight.shape
-        history = state.history if state else jnp.zeros((len(x), kernel - 1, channels), x.dtype)
-        taps, history = delayed(x, history, segment_ids, mask)
-        arrays, options = self._scan_arguments(taps, z)
-        y, final = scan(
-            *arrays,
-            **options,
-            initial_state=state and state.scan,
-            return_final_state=True,
-            segment_ids=segment_ids,
-            mask=mask,
+        """Maps `[B, L, hidden_size]` to the same, and returns the state to carry on from.
+
+        The keywords mean what they do to `compute_mamba_scan`, and apply to the convolution too.
+        `scan` is a function to call in place of the block's own scan.
+        """
+        self._check_inputs(inputs, "B, L")
+        layout = check_layout(inputs.shape[:-1], segment_ids, mask)
+        return self.mix(
+            inputs, state, layout, reverse=reverse, implementation=implementation, scan=scan
         )
-        return project(self.out_proj, y.astype(x.dtype)), MixerState(history, final)
 
-    def step(self, inputs: Array, state: MixerState) -> tuple[Array, MixerState]:
-        """One token: `inputs` is [B, hidden_size]."""
-        x, z = jnp.split(project(self.in_proj, inputs), 2, -1)
-        window = jnp.concatenate([state.history, x[:, None]], 1)
-        arrays, options = self._scan_arguments(jnp.unstack(window, axis=1), z)
-        y, scanned = mamba_step(state.scan, *arrays, **options)
-        return project(self.out_proj, y), MixerState(window[:, 1:], scanned)
+    def step(
+        self, inputs: Array, state: MixerState, *, implementation: str | None = None
+    ) -> tuple[Array, MixerState]:
+        """Like `prefill`, for one token a row: `inputs` is `[B, hidden_size]`."""
+        self._check_inputs(inputs, "B")
+        layout = check_layout(inputs.shape[:-1])
+        return self.mix(inputs, state, layout, implementation=implementation)
 
-    def _scan_arguments(self, taps: Sequence[Array], z: Array) -> tuple[Any, dict[str, Any]]:
-        weights, bias = self.conv1d.weight.T, self.conv1d.bias
-        x = jax.nn.silu(sum(map(jnp.multiply, taps, weights), 0 if bias is None else bias))
-        rank, states = self.dt_proj.weight.shape[1], self.A_log.shape[1]
-        low_rank, b, c = jnp.split(project(self.x_proj, x), [rank, rank + states], -1)
-        a, delta = -jnp.exp(self.A_log.T.astype(jnp.float32)), low_rank @ self.dt_proj.weight.T
-        options = {"z": z, "delta_bias": self.dt_proj.bias, "delta_softplus": True}
-        return (x, a, b, c, delta, self.D), options
+    def init_state(self, n: int) -> MixerState:
+        """The state of `n` sequences that have not begun."""
+        history, scan = self._state_shapes(n)
+        dtype = self.in_proj.weight.dtype
+        return MixerState(
+            jnp.zeros(history, dtype),
+            jnp.zeros(scan, promoted(dtype, jnp.float32)),
+            _documents.no_document(n),
+        )
+
+    def mix(
+        self,
+        inputs: Array,
+        state: MixerState | None,
+        layout: Layout,
+        *,
+        reverse: bool = False,
+        implementation: str | None = None,
+        scan: Scan | None = None,
+    ) -> tuple[Array, MixerState]:
+        """`prefill` or `step`, by the axes of `inputs`, once their other arguments are checked."""
+        one_token = inputs.ndim == 2
+        if state is not None or one_token:
+            self._check_state(state, len(inputs))
+        if (live := layout.live) is not None:
+            inputs = jnp.where(live[..., None], inputs, 0)
+        # A stand-in for the scan need not know the keywords that are not in use.
+        chosen = {"reverse": reverse, "implementation": implementation}
+        options: dict[str, Any] = {name: value for name, value in chosen.items() if value}
+
+        history, scanned, document = state or (None, None, _documents.no_document(len(inputs)))
+        if not one_token:
+            options |= {"segment_ids": None, "mask": layout.mask, "return_final_state": True}
+        if layout.ids is not None:
+            before = _documents.no_document(len(inputs)) if document is None else document
+            options["segment_ids"], opening, document = _documents.follow(
+                before, layout.ids, layout.mask, reverse
+            )
+            history, scanned = jax.tree.map(lambda v: _zeroed(v, opening), (history, scanned))
+
+        def run(over_sequence: Scan, step: Scan, carried: Any, *arrays: Any, **more: Any) -> Any:
+            if one_token:
+                y, after = step(carried, *arrays, **options | more)
+            else:
+                y, after = over_sequence(*arrays, initial_state=carried, **options | more)
+            # A loop can carry only a state that keeps its type.
+            return y, after if carried is None else after.astype(carried.dtype)
+
+        projected = project(self.in_proj, inputs)
+        x, *bypassing = self._split(projected)
+        taps = x, self.conv1d.weight.T, self.conv1d.bias
+        only_scans = {"implementation": None} if implementation == "pallas" else {}
+        x, history = run(
+            causal_conv1d, causal_conv1d_step, history, *taps, activation="silu", **only_scans
+        )
+        arrays, keywords = self._scan_arguments(x, *bypassing)
+        own_scan, step = self._operators()
+        y, scanned = run(scan or own_scan, step, scanned, *arrays, **keywords)
+        outputs = project(self.out_proj, self._finish(y).astype(projected.dtype))
+        return outputs, MixerState(history, scanned, document)
+
+    @abc.abstractmethod
+    def _operators(self) -> tuple[Scan, Scan]:
+        """The scan over a sequence, and its step."""
+
+    @abc.abstractmethod
+    def _scan_shape(self) -> tuple[int, ...]:
+        """That of one sequence's state."""
+
+    @abc.abstractmethod
+    def _split(self, projected: Array) -> tuple[Array, ...]:
+        """What the convolution takes, then the parts that go past it."""
+
+    @abc.abstractmethod
+    def _scan_arguments(self, convolved: Array, *bypassing: Array) -> tuple[Any, dict[str, Any]]:
+        """Its arrays and keywords."""
+
+    def _finish(self, y: Array) -> Array:
+        return y
+
+    def _state_shapes(self, n: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        channels, taps = self.conv1d.weight.shape
+        return (n, taps - 1, channels), (n, *self._scan_shape())
+
+    def _check_inputs(self, inputs: Array, axes: str) -> None:
+        width = self.in_proj.in_features
+        if inputs.ndim != len(axes.split()) + 1 or inputs.shape[-1] != width:
+            raise ValueError(f"inputs has shape {inputs.shape}; expected [{axes}, {width}].")
+
+    def _check_state(self, state: Any, rows: int) -> None:
+        if not isinstance(state, MixerState):
+            raise TypeError(f"state is a {type(state).__name__}; expected a MixerState.")
+        found, expected = (state.history.shape, state.scan.shape), self._state_shapes(rows)
+        if found != expected:
+            raise ValueError(f"the states have shapes {found}; expected {expected}.")
 
 
-def project(layer: eqx.nn.Linear, inputs: Array) -> Array:
-    outputs = jnp.inner(inputs, layer.weight)
-    return outputs if layer.bias is None else outputs + layer.bias
+def _zeroed(state: Array, rows: Array) -> Array:
+    return jnp.where(rows.reshape(-1, *[1] * (state.ndim - 1)), 0, state)
+
+
+def initial_out_proj(config: Config, key: Array) -> eqx.nn.Linear:
+    """Scaled so that the sum over all layers starts at the same size, whatever the depth."""
+    layer = eqx.nn.Linear(config.channels, config.hidden_size, config.use_bias, key=key)
+    scaled = layer.weight / math.sqrt(config.num_hidden_layers)
+    return eqx.tree_at(lambda layer: layer.weight, layer, scaled)
+
+
+def initial_dt_bias(size: int, key: Array, dtype: DTypeLike) -> Array:
+    """As in the paper: the step sizes start log-uniform from 0.001 to 0.1."""
+    dt = 1e-3 * jnp.exp(jax.random.uniform(key, (size,)) * math.log(100))
+    return jnp.log(jnp.expm1(dt)).astype(dtype)
+
+
+def weight_types(dtype: DTypeLike | None) -> tuple[jnp.dtype, jnp.dtype]:
+    """That of most weights, and that of the few which the scan reads in float32 at least."""
+    dtype = jax.dtypes.canonicalize_dtype(float if dtype is None else dtype)
+    if dtype.name not in ("float32", "bfloat16", "float16", "float64"):
+        raise TypeError(f"dtype is {dtype}; expected float32, bfloat16, float16 or float64.")
+    return dtype, promoted(dtype, jnp.float32)
+
+
+def cast(tree: Tree, dtype: DTypeLike) -> Tree:
+    return jax.tree.map(lambda leaf: leaf.astype(dtype), tree)

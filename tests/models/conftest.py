@@ -1,38 +1,28 @@
 import json
 from dataclasses import asdict
 
-import jax
-import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from mamba_scan.models import MambaConfig, MambaLM
-from mamba_scan.models._checkpoint import _stored_name
+from mamba_scan.models._weights import stored
+from tests.models.small import small_model
 
 
 @pytest.fixture(scope="session")
 def model():
-    """Small, and with weights large enough that the scan decides what it says."""
-    config = MambaConfig(50, 16, 2, state_size=4, tie_word_embeddings=False, use_bias=True)
-    blank, rng = (
-        jax.eval_shape(lambda: MambaLM(config, key=jax.random.key(0))),
-        np.random.default_rng(0),
-    )
+    return small_model("mamba")
 
-    def draw(path, leaf):
-        shift = -2 * _stored_name(path).endswith(("A_log", "dt_proj.bias"))
-        return jax.device_put(0.5 * rng.standard_normal(leaf.shape, "float32") + shift)
 
-    return jax.tree.map_with_path(draw, blank)
+@pytest.fixture(scope="session", params=["mamba"])
+def either(request):
+    """A model with each of the two blocks."""
+    return small_model(request.param)
 
 
 @pytest.fixture
 def save(model, tmp_path):
     def save(edit=lambda weights: weights, shards=1, **config):
-        weights = {
-            _stored_name(path): np.asarray(v) for path, v in jax.tree.leaves_with_path(model)
-        }
-        weights = edit({k: v[:, None] if "conv1d.weight" in k else v for k, v in weights.items()})
+        weights = edit(stored(model))
         config = asdict(model.config) | {"model_type": "mamba"} | config
         (tmp_path / "config.json").write_text(json.dumps(config))
         files = {
