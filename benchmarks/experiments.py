@@ -10,8 +10,8 @@ import jax
 
 from benchmarks import peers
 from mamba_scan import compute_mamba_scan
-from mamba_scan._operands import Shape
 from mamba_scan.bench import Case, Record, Side, collect, compare, print_record
+from mamba_scan.core.operator import Shape
 from tuning import shape_set
 
 LAX_SCAN = "benchmarks.peers:lax_scan"

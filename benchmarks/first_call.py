@@ -17,7 +17,7 @@ print(f"{{time.perf_counter() - start:.1f}} s")
 """
 _HERE = "gradient.lower(arrays).compile()"
 _FOR_SM_90 = """
-from mamba_scan.backends.gpu.resources import assemble
+from mamba_scan.targets.gpu.resources import assemble
 from tests.support import emulation, programs
 with emulation.offline_gpu(90):
     for ptx in programs.launched_ptx(programs.lower_for_cuda(gradient, arrays)):

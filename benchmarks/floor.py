@@ -12,11 +12,10 @@ import numpy as np
 from llvmlite import ir
 
 from benchmarks.overheads import sampler
-from mamba_scan.backends.cpu import emit, machine
-from mamba_scan.backends.cpu.memory import Arena, Span
-from mamba_scan.backends.cpu.simd import fma
 from mamba_scan.bench import Case, device_lock, interleave
-from mamba_scan.tiles import CPU_LANES
+from mamba_scan.targets.cpu import LANES, emit, machine
+from mamba_scan.targets.cpu.memory import Arena, Span
+from mamba_scan.targets.cpu.simd import fma
 
 SHAPE = (2, 1024, 512, 64)
 MULTIPLY_ADDS = {"fwd": 9, "fwd_bwd": 9 + 16}
@@ -28,7 +27,7 @@ _CHAINS, _ROUNDS = 12, 2_000_000
 def multiply_adds() -> Callable[[], float]:
     """A sampler of the milliseconds for one multiply-add of one value, with none waiting."""
     host, module, chains = machine.host(), ir.Module(), Span(0, _CHAINS)
-    lanes = CPU_LANES[host.family]
+    lanes = LANES[host.family]
 
     def body(address: emit.Int) -> None:
         values = Arena((address + 63) & -64).array(_CHAINS + 1, width=lanes)

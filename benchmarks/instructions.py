@@ -9,13 +9,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from benchmarks import traffic
-from mamba_scan._operands import Mode, Operands, Problem, from_gradients, present
+from mamba_scan import GpuTiles
 from mamba_scan._rounding import ceil_div
-from mamba_scan.backends.gpu import resources
-from mamba_scan.backends.gpu.launches import Launch
 from mamba_scan.bench import DTYPES, spell
-from mamba_scan.tiles import DIRECTIONS, Device, look_up
-from mamba_scan.tiles._limits import GPU_LIMITS, SCHEDULERS
+from mamba_scan.core.arrays import from_gradients
+from mamba_scan.ops.mamba1.gpu import counts
+from mamba_scan.ops.mamba1.operands import Mode, Operands
+from mamba_scan.targets.gpu.chip import LIMITS, SCHEDULERS
+from mamba_scan.targets.gpu.launch import Launch
+from mamba_scan.tiles import DIRECTIONS, Device, Problem, look_up
 from tests.support.emulation import imaginary_gpu
 from tuning import shape_set
 
@@ -27,10 +29,10 @@ def costs(device: Device, dtype: str) -> Iterator[Row]:
     device = replace(device, cores=1)
     for states, gated in [*((n, False) for n in (16, 32, 64, 128, 256)), (16, True), (32, True)]:
         shape = (8, 2048, 1536, states)
-        config, _ = look_up(device, Problem(*shape, dtype))
+        config, _ = look_up(GpuTiles, device, Problem(*shape, dtype))
         for direction in DIRECTIONS:
             tiles = getattr(config, direction)
-            found = resources.count(device, direction, tiles, shape, dtype, gated)
+            found = counts.count(device, direction, tiles, shape, dtype, gated)
             moved = traffic.count(device, direction, tiles, states, dtype, gated)
             yield {
                 "S": f"{states}{', gated' * gated}",
@@ -50,15 +52,15 @@ def costs(device: Device, dtype: str) -> Iterator[Row]:
 def launches(device: Device, dtype: str) -> Iterator[Row]:
     """How much of the chip each shape fills, gated."""
     for shape in [(1, 2048, 1536, 16), *shape_set("published"), *shape_set("state-sizes")]:
-        config, _ = look_up(device, Problem(*shape, dtype))
-        v = resources.abstract_operands(shape, dtype, gated=True)
+        config, _ = look_up(GpuTiles, device, Problem(*shape, dtype))
+        v = counts.abstract_operands(shape, dtype, gated=True)
         row: Row = {"B,L,D,S": ",".join(map(str, shape))}
         for direction in DIRECTIONS:
             tiles = getattr(config, direction)
-            *_, main = resources.launches_of(direction, v, Mode(checkpoints=True), tiles, device)
+            *_, main = counts.launches_of(direction, v, Mode(checkpoints=True), tiles, device)
             warps = main.programs * tiles.warps / (SCHEDULERS * device.cores)
-            length, segment_length = main.extent
-            row[f"{direction} segments"] = ceil_div(length, segment_length)
+            length, span_length = main.scalars["extent"]
+            row[f"{direction} spans"] = ceil_div(length, span_length)
             row[f"{direction} warps"] = f"{warps:.1f}"
         yield row | {"workspace": f"{workspace(main, v) / (4 * math.prod(shape)):.0%}"}
 
@@ -67,7 +69,7 @@ def workspace(backward: Launch, v: Operands) -> int:
     """The bytes of its checkpoints, summaries and partial sums."""
     scratch = [backward.inputs.get(name) for name in ("checkpoints", "local", "decay")]
     gradients = from_gradients(backward.outputs)
-    pairs = ((part, getattr(v, name)) for name, part in present(gradients).items())
+    pairs = ((part, getattr(v, name)) for name, part in gradients.items())
     scratch += [part for part, whole in pairs if part.size > whole.size]
     return sum(kind.size * kind.dtype.itemsize for kind in scratch if kind is not None)
 
@@ -80,7 +82,7 @@ def print_table(rows: list[Row]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("family", nargs="?", default="sm_90", choices=GPU_LIMITS)
+    parser.add_argument("family", nargs="?", default="sm_90", choices=LIMITS)
     parser.add_argument("dtype", nargs="?", default="bfloat16", choices=DTYPES)
     options = parser.parse_args()
     device = imaginary_gpu(int(options.family.removeprefix("sm_")))

@@ -4,12 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from mamba_scan._operands import CHUNK, Mode
-from mamba_scan.backends import gpu
-from mamba_scan.backends.gpu import resources
-from mamba_scan.backends.gpu.ptx import compile_launch
-from mamba_scan.tiles import Device, GpuTiles
-from mamba_scan.tiles._config import WARP
+from mamba_scan import GpuTiles
+from mamba_scan.ops.mamba1.gpu import counts
+from mamba_scan.ops.mamba1.operands import CHUNK, Mode
+from mamba_scan.targets.gpu.chip import WARP, capability
+from mamba_scan.tiles import Device
 from tests.support import ptx
 
 _BANKS, _WORD, _SECTOR = 32, 4, 32
@@ -55,16 +54,16 @@ def count(
     """In the steady state: the cycles for a warp's 32 updates, and the bytes for one."""
 
     def first_program(chunks: int) -> Traffic:
-        v = resources.abstract_operands((1, chunks * CHUNK, 1536, states), dtype, gated)
-        mode, total = Mode(softplus=gated, checkpoints=True), Traffic()
-        (launch,) = resources.launches_of(direction, v, mode, tiles, device)
-        compiled = compile_launch(launch, gpu.capability(device))
+        v = counts.abstract_operands((1, chunks * CHUNK, 1536, states), dtype, gated)
+        mode, total = Mode(delta_softplus=gated, checkpoints=True), Traffic()
+        (launch,) = counts.launches_of(direction, v, mode, tiles, device)
+        compiled = launch.compile(capability(device))
         inputs, outputs = (
             {name: np.zeros(kind.shape, kind.dtype) for name, kind in types.items()}
             for types in (launch.inputs, launch.outputs)
         )
         grid = compiled.shared_bytes, 1, tiles.warps
-        ptx.run(compiled.ptx, *grid, ptx.parameters(launch), inputs, outputs, total.add)
+        ptx.run(compiled.ptx, *grid, launch.parameters, inputs, outputs, total.add)
         return total
 
     short, long = first_program(2), first_program(3)

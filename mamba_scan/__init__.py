@@ -1,8 +1,12 @@
-"""The Mamba selective scan for JAX."""
+"""Mamba's kernels for JAX."""
 
-from mamba_scan._api import compute_mamba_scan, explain, mamba_step
-from mamba_scan.backends import Explanation
-from mamba_scan.tiles import CpuTiles, GpuTiles, TileConfig, TpuTiles
+from mamba_scan._explain import explain
+from mamba_scan.core.choice import Explanation
+from mamba_scan.ops.mamba1.api import compute_mamba_scan, mamba_step
+from mamba_scan.ops.mamba1.cpu.tiles import CpuTiles
+from mamba_scan.ops.mamba1.gpu.tiles import GpuTiles
+from mamba_scan.ops.mamba1.tpu.tiles import TpuTiles
+from mamba_scan.tiles import TileConfig
 
 __version__ = "0.1.0"
 __all__ = [

@@ -6,7 +6,6 @@ import tempfile
 import jax
 import pytest
 
-from mamba_scan.cli import main
 from tests.support import machines
 from tests.support.emulation import emulated_gpu, emulated_tpu
 
@@ -59,6 +58,7 @@ def own_folders(tmp_path, monkeypatch):
 @pytest.fixture
 def command(own_folders, on_cpu, tmp_path, capsys):
     """Runs a command line. Returns its status, all that it printed, and any record it saved."""
+    from mamba_scan.cli import main
 
     def run(line, *more, save=True):
         out = tmp_path / "record.json"

@@ -50,7 +50,7 @@ def ones(*shape, dtype="float32"):
         ({"config": {"states": 2}}, TypeError, "config is a dict"),
         ({"seq_tile_size": 0}, ValueError, "seq_tile_size is 0"),
         ({"dim_tile_size": 1.5}, TypeError, "dim_tile_size is 1.5"),
-        ({"reverse": jnp.array(True)}, TypeError, "reverse.*expected bools.*static"),
+        ({"reverse": jnp.array(True)}, TypeError, "reverse is a.*expected bools.*static"),
         ({"sequence_axis": "time"}, ValueError, "sequence_axis is 'time'.*shard_map"),
     ],
 )

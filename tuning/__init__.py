@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from mamba_scan._operands import Shape
+from mamba_scan.core.operator import Shape
 
 RECORDS = Path(__file__).with_name("records")
 

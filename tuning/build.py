@@ -6,13 +6,18 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+from mamba_scan import GpuTiles
 from mamba_scan._files import write_atomically
 from mamba_scan.bench import DTYPES, read_record
-from mamba_scan.tiles import DIRECTIONS, TILE_TYPES, GpuTiles, Key, Table, Tiles
-from mamba_scan.tiles._limits import GPU_LIMITS
+from mamba_scan.ops import OPERATORS
+from mamba_scan.targets.gpu.chip import LIMITS
+from mamba_scan.tiles import DIRECTIONS, Key, Table, Tiles
 from mamba_scan.tiles._table import SHIPPED, file_name
 from tuning import RECORDS
 
+KINDS = {
+    (op.name, k.tiles.implementation): k.tiles for op in OPERATORS.values() for k in op.kernels
+}
 STATES = (4, 8, 16, 32, 64, 128, 256)
 
 # Instructions that a chip can issue while it moves one byte, rounded from data sheets.
@@ -30,7 +35,7 @@ _SPILL_COST = 20  # instructions; it stalls a warp, and these kernels have few
 
 def tables() -> Iterator[Table]:
     counts = json.loads((RECORDS / "gpu-counts.json").read_bytes())["results"]
-    for family in GPU_LIMITS:
+    for family in LIMITS:
         yield modelled(family, [row for row in counts if row["family"] == family])
     for path in sorted(RECORDS.glob("tune-*.json")):
         yield measured(path)
@@ -39,13 +44,14 @@ def tables() -> Iterator[Table]:
 def measured(path: Path) -> Table:
     """From the record of `python -m mamba_scan tune`, for the kind of device that it ran on."""
     record = read_record(path)
-    implementation = record["results"][0]["after"]["implementation"]
+    first = record["results"][0]
+    kind = KINDS[first.get("op", "mamba1"), first["after"]["implementation"]]
     entries = {
-        Key(**found["key"]): TILE_TYPES[implementation](**found["entry"])
+        Key(**found["key"]): kind(**found["entry"])
         for row in record["results"]
         if (found := row["tuning"])["entry"]
     }
-    return Table(implementation, record["device"]["device_kind"], "measured", entries)
+    return Table(kind, record["device"]["device_kind"], "measured", entries, kind.kernel_version)
 
 
 def modelled(family: str, counts: list[dict[str, Any]]) -> Table:
@@ -60,7 +66,7 @@ def modelled(family: str, counts: list[dict[str, Any]]) -> Table:
         ]
         _, best = min((cost(row, states), i) for i, row in enumerate(rows))
         entries[Key(direction, dtype, states)] = GpuTiles(**rows[best]["tiles"])
-    return Table("triton", family, "modelled", entries)
+    return Table(GpuTiles, family, "modelled", entries, GpuTiles.kernel_version)
 
 
 def cost(row: dict[str, Any], states: int) -> float:
@@ -77,7 +83,7 @@ def cost(row: dict[str, Any], states: int) -> float:
 
 def main() -> None:
     for table in tables():
-        write_atomically(SHIPPED / file_name(table.device_kind), table.to_json())
+        write_atomically(SHIPPED / file_name(table.kind, table.device_kind), table.to_json())
 
 
 if __name__ == "__main__":

@@ -11,10 +11,11 @@ from typing import Any
 import rich.progress
 import triton
 
+from mamba_scan import GpuTiles
 from mamba_scan._files import write_atomically
-from mamba_scan.backends.gpu import resources
-from mamba_scan.tiles import Device, GpuTiles, misfit
-from mamba_scan.tiles._limits import GPU_LIMITS
+from mamba_scan.ops.mamba1.gpu import counts
+from mamba_scan.targets.gpu.chip import LIMITS
+from mamba_scan.tiles import Device, Problem
 from tuning import RECORDS
 
 # States by channels in one program. Every thread has 4 by 2, the patch with the fewest instructions
@@ -32,9 +33,9 @@ def count(job: tuple[str, str, str, tuple[int, int]]) -> list[dict[str, Any]]:
     device, rows = Device("triton", family, family, 1), []
     longest = GpuTiles(*block, 4, 2, STEPS[direction])
     for tiles in (longest, replace(longest, steps=max(longest.steps // 2, longest.fewest_steps))):
-        if misfit(tiles, device, direction, tiles.states):
+        if tiles.misfit(device, direction, Problem(8, 2048, 1536, tiles.states)):
             continue
-        found = resources.count(device, direction, tiles, (8, 2048, 1536, tiles.states), dtype)
+        found = counts.count(device, direction, tiles, (8, 2048, 1536, tiles.states), dtype)
         rows.append(
             {
                 "family": family,
@@ -56,7 +57,7 @@ def count(job: tuple[str, str, str, tuple[int, int]]) -> list[dict[str, Any]]:
 def main() -> None:
     jobs = [
         (family, dtype, direction, block)
-        for family in GPU_LIMITS
+        for family in LIMITS
         for dtype in ("bfloat16", "float32")
         for direction, blocks in BLOCKS.items()
         for block in blocks

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mamba_scan._operands import CHUNK
+from mamba_scan.ops.mamba1.operands import CHUNK
 
 
 def general_scan(

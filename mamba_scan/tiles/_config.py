@@ -1,16 +1,18 @@
-"""Tile shapes. Any that can be constructed is right for every input; only speed differs."""
+"""What tiles are, and what they are chosen for."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import ClassVar, Self
 
-from mamba_scan._operands import CHUNK
+from mamba_scan._rounding import ceil_div
 
 DIRECTIONS = ("forward", "backward")
-WARP, TPU_LANES = 32, 128
 
 
 @dataclass(frozen=True)
 class Device:
-    """What tiles are chosen for."""
+    """The chip that a back end runs on."""
 
     implementation: str
     kind: str
@@ -22,130 +24,122 @@ class Device:
 
 
 @dataclass(frozen=True)
-class GpuTiles:
-    """Tiles of the `"triton"` kernels. All but `warps_per_sm` are powers of two."""
+class Problem:
+    """The sizes of a call: all that the choice of back end and tiles may depend on."""
 
-    states: int
-    """States that one program owns."""
+    batch: int
+    length: int
     channels: int
-    """Channels that one program owns."""
-    thread_states: int
-    """States in one thread's registers."""
-    thread_channels: int
-    """Channels in one thread's registers."""
-    steps: int
-    """Steps unrolled between two exchanges with memory."""
-    warps_per_sm: int = 8
-    """The sequence is split across programs until each multiprocessor has about this many warps."""
-
-    def __post_init__(self) -> None:
-        _check_power_of_two(self, "states", 1, 256)
-        _check_power_of_two(self, "channels", 1, 512)
-        _check_power_of_two(self, "thread_states", 1, min(self.states, 16))
-        _check_power_of_two(self, "thread_channels", 1, min(self.channels, 8))
-        _check_power_of_two(self, "steps", 2, CHUNK)
-        _check_range(self, "warps_per_sm", 0, 64)
-        if not WARP <= self.threads <= 16 * WARP:
-            raise ValueError(f"{self} has {self.threads} threads a program; expected 32 to 512.")
-        if self.steps < self.fewest_steps:
-            raise ValueError(f"{self} needs {self.fewest_steps} steps to give each warp a share.")
-        if self.thread_updates > 512:
-            raise ValueError(
-                f"{self} unrolls {self.thread_updates} updates a thread; expected at most 512."
-            )
+    """Of all heads together."""
+    states: int
+    """The states of a channel, or a convolution's taps."""
+    dtype: str = "float32"
+    """The type of `x`."""
+    bands: int = 1
+    """Equal runs of channels, each within one group of every grouped array."""
+    head_size: int = 1
+    """The channels of a head."""
+    has_slots: bool = False
 
     @property
-    def threads(self) -> int:
-        return self.states // self.thread_states * (self.channels // self.thread_channels)
+    def band_width(self) -> int:
+        return self.channels // self.bands
 
     @property
-    def warps(self) -> int:
-        return self.threads // WARP
+    def heads(self) -> int:
+        return self.channels // self.head_size
 
-    @property
-    def fewest_steps(self) -> int:
-        """With fewer, several warps would stage the same inputs at the same address."""
-        return 2 if self.warps == 1 else max(2, self.threads // min(self.states, self.channels))
-
-    @property
-    def thread_updates(self) -> int:
-        """State updates that a thread makes in one trip of the unrolled loop."""
-        return self.thread_states * self.thread_channels * self.steps
+    def blocks(self, channels: int) -> int:
+        """How many blocks of so many channels cover every band of every row."""
+        return self.batch * self.bands * ceil_div(self.band_width, channels)
 
 
 @dataclass(frozen=True)
-class CpuTiles:
-    """Tiles of the `"numba"` kernels. All are powers of two."""
+class Tiles(ABC):
+    """How one back end cuts one operator into pieces. A subclass adds fields, all integers.
 
-    states: int
-    """States held in registers at once. If this does not divide S, a smaller power of two does."""
-    channels: int
-    """Channels held in registers at once."""
-    task_channels: int
-    """Channels that a thread takes at a time."""
+    Any tiles that can be constructed are right for every input; only speed differs.
+    """
 
-    def __post_init__(self) -> None:
-        _check_power_of_two(self, "states", 1, 8)
-        _check_power_of_two(self, "channels", 4, 64)
-        _check_power_of_two(self, "task_channels", self.channels, 4096)
+    op: ClassVar[str]
+    implementation: ClassVar[str]
+    kernel_version: ClassVar[int] = 1
+    """Raised when the kernels change so much that earlier timings no longer rank their tiles."""
 
+    @classmethod
+    @abstractmethod
+    def by_rule(cls, device: Device, direction: str, problem: Problem) -> Self:
+        """Good tiles for any call that no table lists."""
 
-@dataclass(frozen=True)
-class TpuTiles:
-    """Tiles of the `"pallas"` kernels: the block of `x` that is in VMEM at a time."""
+    @classmethod
+    @abstractmethod
+    def candidates(
+        cls, device: Device, direction: str, problem: Problem
+    ) -> Iterable[tuple[int, ...]]:
+        """The fields of the tiles that the tuner tries. It skips those that are no valid tiles."""
 
-    steps: int
-    """A multiple of 32."""
-    channels: int
-    """A multiple of 128."""
+    @classmethod
+    @abstractmethod
+    def tuning_shapes(cls) -> list[tuple[int, ...]]:
+        """What is tuned by default, the most used first."""
 
-    def __post_init__(self) -> None:
-        for name, unit in (("steps", CHUNK), ("channels", TPU_LANES)):
-            _check_range(self, name, unit, 1 << 16)
-            if getattr(self, name) % unit:
-                raise ValueError(f"{name} is {getattr(self, name)}; expected a multiple of {unit}.")
+    def fit(self, device: Device, direction: str, problem: Problem) -> Self:
+        """Narrowed where they are larger than the call, or would leave cores idle."""
+        return self
 
+    def balanced(self, device: Device, direction: str, problem: Problem) -> Self:
+        """Adapted to the call by a model of the chip. Tiles that were timed are spared this."""
+        return self
 
-Tiles = GpuTiles | CpuTiles | TpuTiles
-TILE_TYPES: dict[str, type[Tiles]] = {"triton": GpuTiles, "numba": CpuTiles, "pallas": TpuTiles}
+    def resized(self, steps: int | None, channels: int | None) -> Self | None:
+        """With `seq_tile_size` and `dim_tile_size`, or `None` if these tiles ignore them."""
+        return None
+
+    def misfit(self, device: Device, direction: str, problem: Problem) -> str | None:
+        """Why the device has no room for these tiles, if so."""
+        return None
+
+    def waste(self, device: Device, direction: str, problem: Problem) -> str | None:
+        """Why the compiler's counts show that these tiles are not worth timing, if so."""
+        return None
+
+    def check_range(self, name: str, least: int, most: int) -> None:
+        value = getattr(self, name)
+        if type(value) is not int:
+            raise TypeError(f"{name} is {value!r}; expected an int.")
+        if not least <= value <= most:
+            raise ValueError(f"{name} is {value}; expected {least} to {most}.")
+
+    def check_power_of_two(self, name: str, least: int, most: int) -> None:
+        self.check_range(name, least, most)
+        if (value := getattr(self, name)).bit_count() != 1:
+            raise ValueError(f"{name} is {value}; expected a power of two.")
 
 
 @dataclass(frozen=True)
 class TileConfig:
-    """The tiles of both directions, for one back end."""
+    """The tiles of both directions, for one back end of one operator."""
 
     implementation: str
     forward: Tiles
     backward: Tiles
 
     def __post_init__(self) -> None:
-        if self.implementation not in TILE_TYPES:
+        kinds = Tiles.__subclasses__()
+        fitting = [kind for kind in kinds if kind.implementation == self.implementation]
+        if not fitting:
+            names = ", ".join(sorted({repr(kind.implementation) for kind in kinds}))
             raise ValueError(
-                f"implementation is {self.implementation!r}; those with tiles are "
-                f"{', '.join(map(repr, TILE_TYPES))}."
+                f"implementation is {self.implementation!r}; those with tiles are {names}."
             )
-        expected = TILE_TYPES[self.implementation]
         for direction in DIRECTIONS:
-            if not isinstance(tiles := getattr(self, direction), expected):
+            if type(tiles := getattr(self, direction)) not in fitting:
                 raise TypeError(
                     f"{direction} is a {type(tiles).__name__}; {self.implementation!r} takes "
-                    f"mamba_scan.{expected.__name__}."
+                    f"{' or '.join(f'mamba_scan.{kind.__name__}' for kind in fitting)}."
                 )
+            fitting = [type(tiles)]
 
     def with_part(self, direction: str, tiles: Tiles) -> "TileConfig":
         parts = {"forward": self.forward, "backward": self.backward, direction: tiles}
         return TileConfig(self.implementation, **parts)
-
-
-def _check_range(tiles: Tiles, name: str, least: int, most: int) -> None:
-    value = getattr(tiles, name)
-    if type(value) is not int:
-        raise TypeError(f"{name} is {value!r}; expected an int.")
-    if not least <= value <= most:
-        raise ValueError(f"{name} is {value}; expected {least} to {most}.")
-
-
-def _check_power_of_two(tiles: Tiles, name: str, least: int, most: int) -> None:
-    _check_range(tiles, name, least, most)
-    if (value := getattr(tiles, name)).bit_count() != 1:
-        raise ValueError(f"{name} is {value}; expected a power of two.")

@@ -1,8 +1,9 @@
-"""The tile table: one JSON file for each device kind or family."""
+"""Tile tables: one JSON file for each operator on each device kind or family."""
 
 import json
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -10,13 +11,12 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from mamba_scan._files import BadInput, convert, read_json
-from mamba_scan._operands import Problem
 from mamba_scan._rounding import power_of_two_from
-from mamba_scan.tiles._config import TILE_TYPES, Tiles
+from mamba_scan.tiles._config import Problem, Tiles
 
-SCHEMA_VERSION = 1
-KERNEL_VERSION = 1
-"""Raised when the kernels change so much that earlier timings no longer rank their tiles."""
+SCHEMA_VERSION = 2
+_FIRST_OP = "mamba1"
+"""What every table of schema 1 is for. Its files keep the names that they had then."""
 
 SHIPPED = Path(__file__).with_name("tables")
 
@@ -32,22 +32,32 @@ class Key(NamedTuple):
     """S, rounded up to a power of two."""
     fill: int | None = None
     """B·D, rounded to a power of four within `_FILLS`; `None` holds for any."""
+    head_size: int = 1
+    """P, rounded up to a power of two."""
 
     @classmethod
     def of(cls, direction: str, problem: Problem) -> "Key":
         rows = min(max(problem.batch * problem.channels, _FILLS[0]), _FILLS[1])
         fill = 4 ** int(math.log2(rows) / 2 + 0.5)
-        return cls(direction, problem.dtype, power_of_two_from(problem.states), fill)
+        states, head_size = map(power_of_two_from, (problem.states, problem.head_size))
+        return cls(direction, problem.dtype, states, fill, head_size)
+
+    @property
+    def problem(self) -> Problem:
+        """A call that stands for them all."""
+        channels = max(self.fill or _FILLS[1], self.head_size)
+        return Problem(1, 4096, channels, self.states, self.dtype, head_size=self.head_size)
 
 
 @dataclass(frozen=True)
 class Table:
-    implementation: str
+    kind: type[Tiles]
+    """The type of its tiles, which names their operator and back end."""
     device_kind: str
     source: str
     """Where the entries come from: "tuned", "measured" or "modelled"."""
     entries: dict[Key, Tiles]
-    kernel_version: int = KERNEL_VERSION
+    kernel_version: int
 
     def find(self, key: Key) -> Tiles | None:
         """The entry for this fill, or else for one next to it, or else for any."""
@@ -56,26 +66,29 @@ class Table:
         return next(filter(None, nearby), None)
 
     @classmethod
-    def read(cls, path: Path) -> "Table":
-        """Raises `BadInput`, naming the place, unless the whole file is sound."""
+    def read(cls, path: Path, kinds: Iterable[type[Tiles]]) -> "Table":
+        """Raises `BadInput`, naming the place, unless it is a sound table of one of `kinds`."""
         data = read_json(path)
-        if (version := convert(data, dict, path).get("schema_version")) != SCHEMA_VERSION:
-            raise BadInput(f"{path} has schema version {version!r}; expected {SCHEMA_VERSION}.")
+        if (version := convert(data, dict, path).get("schema_version")) not in (1, 2):
+            raise BadInput(f"{path} has schema version {version!r}; expected 1 or 2.")
         stored, entries = convert(data, _StoredTable, path), {}
+        known = {(kind.op, kind.implementation): kind for kind in kinds}
+        if not (kind := known.get((stored.op, stored.implementation))):
+            raise BadInput(f"{path} is for {stored.op!r} on {stored.implementation!r}.")
         for i, entry in enumerate(stored.entries):
             try:
-                tiles = TILE_TYPES[stored.implementation](**entry.tiles)
+                tiles = kind(**entry.tiles)
             except (TypeError, ValueError) as error:
                 raise BadInput(f"{path}: {error} - at `$.entries[{i}].tiles`") from None
-            entries[Key(entry.direction, entry.dtype, entry.states, entry.fill)] = tiles
-        head = stored.implementation, stored.device_kind, stored.source
-        return cls(*head, entries, stored.kernel_version)
+            entries[Key(*(getattr(entry, name) for name in Key._fields))] = tiles
+        return cls(kind, stored.device_kind, stored.source, entries, stored.kernel_version)
 
     def to_json(self) -> str:
         head = {
             "schema_version": SCHEMA_VERSION,
             "kernel_version": self.kernel_version,
-            "implementation": self.implementation,
+            "op": self.kind.op,
+            "implementation": self.kind.implementation,
             "device_kind": self.device_kind,
             "source": self.source,
         }
@@ -91,15 +104,18 @@ class _StoredEntry(msgspec.Struct):
     states: int
     fill: int | None
     tiles: dict[str, int]
+    head_size: int = 1
 
 
 class _StoredTable(msgspec.Struct):
     kernel_version: int
-    implementation: Literal["triton", "numba", "pallas"]
+    implementation: str
     device_kind: str
     source: Literal["tuned", "measured", "modelled"]
     entries: list[_StoredEntry]
+    op: str = _FIRST_OP
 
 
-def file_name(device_kind: str) -> str:
-    return re.sub(r"\W+", "-", device_kind.lower()).strip("-") + ".json"
+def file_name(kind: type[Tiles], device_kind: str) -> str:
+    device = re.sub(r"\W+", "-", device_kind.lower()).strip("-")
+    return f"{device}.json" if kind.op == _FIRST_OP else f"{device}.{kind.op}.json"

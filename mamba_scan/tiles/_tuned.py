@@ -12,28 +12,29 @@ import platformdirs
 
 from mamba_scan._files import BadInput, give_owners, require_writable, shared_lock, write_atomically
 from mamba_scan.tiles._config import Device, Tiles
-from mamba_scan.tiles._limits import misfit
-from mamba_scan.tiles._table import KERNEL_VERSION, Key, Table, file_name
+from mamba_scan.tiles._table import Key, Table, file_name
 
 
-def tuned_path(device: Device) -> Path:
+def tuned_path(kind: type[Tiles], device: Device) -> Path:
     folder = os.environ.get("MAMBA_SCAN_TUNING_DIR") or platformdirs.user_data_dir("mamba_scan")
-    return Path(folder).expanduser() / file_name(device.kind)
+    return Path(folder).expanduser() / file_name(kind, device.kind)
 
 
-def tuned_table(device: Device) -> Table | None:
-    path = tuned_path(device)
+def tuned_table(kind: type[Tiles], device: Device) -> Table | None:
+    path = tuned_path(kind, device)
     with contextlib.suppress(OSError):
         status = path.stat()
-        return _usable(path, device, (status.st_ino, status.st_mtime_ns, status.st_size))
+        return _usable(kind, path, device, (status.st_ino, status.st_mtime_ns, status.st_size))
     return None
 
 
 @functools.lru_cache
-def _usable(path: Path, device: Device, _version_on_disk: object) -> Table | None:
+def _usable(
+    kind: type[Tiles], path: Path, device: Device, _version_on_disk: object
+) -> Table | None:
     try:
-        table = read_for(device, path)
-        if table.kernel_version != KERNEL_VERSION:
+        table = read_for(kind, device, path)
+        if table.kernel_version != kind.kernel_version:
             raise BadInput(f"{path} was tuned for other kernels. Run: python -m mamba_scan tune")
     except BadInput as error:
         warnings.warn(f"mamba_scan is using its shipped tiles. {error}", stacklevel=2)
@@ -41,23 +42,23 @@ def _usable(path: Path, device: Device, _version_on_disk: object) -> Table | Non
     return replace(table, source="tuned")
 
 
-def read_for(device: Device, path: Path) -> Table:
-    table = Table.read(path)
-    if (table.implementation, table.device_kind) != (device.implementation, device.kind):
+def read_for(kind: type[Tiles], device: Device, path: Path) -> Table:
+    table = Table.read(path, [kind])
+    if table.device_kind != device.kind:
         raise BadInput(f"{path} is for {table.device_kind!r}, and this is {device.kind!r}.")
     for key, tiles in table.entries.items():
-        if fault := misfit(tiles, device, key.direction, key.states):
+        if fault := tiles.misfit(device, key.direction, key.problem):
             raise BadInput(f"{path}: {fault}")
     return table
 
 
-def store(device: Device, entries: dict[Key, Tiles]) -> None:
+def store(kind: type[Tiles], device: Device, entries: dict[Key, Tiles]) -> None:
     """Adds to the user's table. With no entries, this only finds out whether it could."""
-    path = tuned_path(device)
+    path = tuned_path(kind, device)
     with shared_lock(path.parent, path.stem):
-        table = Table(device.implementation, device.kind, "tuned", {})
+        table = Table(kind, device.kind, "tuned", {}, kind.kernel_version)
         try:
-            found = read_for(device, path) if path.exists() else table
+            found = read_for(kind, device, path) if path.exists() else table
         except BadInput as error:
             raise BadInput(f"{error} The file is untouched; mend or remove it to tune.") from None
         folder, is_new = path.parent.stat(), not path.exists()
@@ -67,7 +68,7 @@ def store(device: Device, entries: dict[Key, Tiles]) -> None:
             raise BadInput(f"{path} cannot be written: its folder is read-only.")
         if not entries:
             return
-        if found.kernel_version == KERNEL_VERSION:
+        if found.kernel_version == kind.kernel_version:
             entries = found.entries | entries
         else:
             write_atomically(

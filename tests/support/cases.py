@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from mamba_scan import compute_mamba_scan
-from mamba_scan.bench._cases import random_arrays
+from mamba_scan.ops.mamba1.samples import random_arrays
 from tests.support import oracle
 
 EVERYTHING = ("d", "z", "delta_bias", "initial_state", "segment_ids", "mask")

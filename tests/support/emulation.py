@@ -6,8 +6,7 @@ from unittest import mock
 import jax
 import numpy as np
 
-import benchmarks  # noqa: F401 (it lets jax-triton use Triton 3.6)
-from mamba_scan.backends import gpu, tpu
+from mamba_scan.targets import gpu, tpu
 from mamba_scan.tiles import Device
 from tests.support import ptx
 
@@ -35,26 +34,30 @@ def offline_gpu(capability):
     return _patched(gpu, find_device=lambda: imaginary_gpu(capability))
 
 
-def emulated_gpu(edit=lambda source: source):
+@contextlib.contextmanager
+def emulated_gpu(edit=lambda source: source, capability=90):
     """`implementation="triton"` runs its PTX on the CPU, after `edit` has seen it."""
-    from mamba_scan.backends.gpu.ptx import compile_launch
+    from mamba_scan.targets.gpu import launch
 
-    def launch(call, device):
-        compiled = compile_launch(call, gpu.capability(device))
-        parameters = ptx.parameters(call)
-        grid = compiled.shared_bytes, call.programs, call.plan.tiles.warps
-        source, types = edit(compiled.ptx), call.outputs
+    def custom_call(call, capability):
+        compiled = call.compile(capability)
+        grid = compiled.shared_bytes, call.programs, call.warps
+        source, parameters, types = edit(compiled.ptx), call.parameters, call.outputs
 
         def on_host(inputs):
             outputs = {name: np.full(t.shape, np.nan, t.dtype) for name, t in types.items()}
             inputs = {name: np.array(value, order="C") for name, value in inputs.items()}
             outputs |= {name: inputs[name] for name in outputs if name in inputs}
             ptx.run(source, *grid, parameters, inputs, outputs)
-            return list(outputs.values())
+            return outputs
 
-        return jax.pure_callback(on_host, list(types.values()), call.inputs)
+        return jax.pure_callback(on_host, types, call.inputs)
 
-    return _patched(gpu, PLATFORM="cpu", probe=lambda: imaginary_gpu(90), launch=launch)
+    with (
+        _patched(gpu, PLATFORM="cpu", probe=lambda: imaginary_gpu(capability)),
+        mock.patch.object(launch, "custom_call", custom_call),
+    ):
+        yield
 
 
 def imaginary_tpu(kind="TPU v5 lite"):

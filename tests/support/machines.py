@@ -20,11 +20,8 @@ def has_gpu():
 
 
 needs_cuda_lowering = pytest.mark.skipif(
-    not (
-        importlib.util.find_spec("jax_triton")
-        and any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13))
-    ),
-    reason="needs jax-triton (Python 3.12 or later) and JAX's CUDA plugin",
+    not any(importlib.util.find_spec(f"jax_cuda{n}_plugin") for n in (12, 13)),
+    reason="needs JAX's CUDA plugin",
 )
 
 

@@ -6,11 +6,11 @@ import time
 
 import jax
 import jax.numpy as jnp
-
-from mamba_scan import compute_mamba_scan
 from mamba_scan._checks import canonical
 from mamba_scan._operands import Mode, state_or_zero
 from mamba_scan.backends import reference
+
+from mamba_scan import compute_mamba_scan
 
 
 def dropped_carry(x, a, b, c, delta, d, **options):

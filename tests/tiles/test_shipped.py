@@ -1,22 +1,25 @@
 import pytest
 
+from mamba_scan import GpuTiles
+from mamba_scan.targets.gpu.chip import LIMITS, RESERVED_SHARED_BYTES
 from mamba_scan.tiles import Device, Table
-from mamba_scan.tiles._limits import GPU_LIMITS, RESERVED_SHARED_BYTES, shared_bytes
-from mamba_scan.tiles._table import KERNEL_VERSION, SHIPPED, file_name
+from mamba_scan.tiles._table import SHIPPED, file_name
 from tuning import build
 
 
 def test_the_tables_are_what_the_records_give():
-    built = {file_name(table.device_kind): table for table in build.tables()}
-    assert {path.name: Table.read(path) for path in SHIPPED.iterdir()} == built
-    assert {table.kernel_version for table in built.values()} == {KERNEL_VERSION}
-    measured = {table.implementation for table in built.values() if table.source == "measured"}
+    built = {file_name(table.kind, table.device_kind): table for table in build.tables()}
+    assert {
+        path.name: Table.read(path, build.KINDS.values()) for path in SHIPPED.iterdir()
+    } == built
+    assert all(table.kernel_version == table.kind.kernel_version for table in built.values())
+    measured = {table.kind.implementation for table in built.values() if table.source == "measured"}
     assert "numba" in measured
 
 
 def distinct_entries():
-    for family in GPU_LIMITS:
-        entries = Table.read(SHIPPED / file_name(family)).entries
+    for family in LIMITS:
+        entries = Table.read(SHIPPED / file_name(GpuTiles, family), [GpuTiles]).entries
         # Of the entries with the same tiles, one with the widest type and the most states.
         ordered = sorted(entries, key=lambda key: (key.dtype == "float32", key.states))
         for (direction, tiles), key in {(k.direction, entries[k]): k for k in ordered}.items():
@@ -28,11 +31,11 @@ def distinct_entries():
 @pytest.mark.gpu
 @pytest.mark.parametrize(("family", "key", "tiles"), list(distinct_entries()))
 def test_every_entry_assembles_within_shared_memory(family, key, tiles):
-    resources = pytest.importorskip("mamba_scan.backends.gpu.resources")
+    counts = pytest.importorskip("mamba_scan.ops.mamba1.gpu.counts")
     device, shape = Device("triton", family, family, 1), (8, 2048, 1536, key.states)
-    found = resources.count(device, key.direction, tiles, shape, key.dtype, gated=True)
-    room = GPU_LIMITS[family].shared_bytes - RESERVED_SHARED_BYTES
-    assert found.shared_bytes <= shared_bytes(tiles, key.direction) <= room
+    found = counts.count(device, key.direction, tiles, shape, key.dtype, gated=True)
+    room = LIMITS[family].shared_bytes - RESERVED_SHARED_BYTES
+    assert found.shared_bytes <= tiles.shared_bytes(key.direction) <= room
     assert found.warps_per_scheduler > 0, "no program fits on a multiprocessor"
     assert found.opcodes["MUFU"] >= (1 if key.direction == "forward" else 1.75), (
         "missed the hot loop"

@@ -1,0 +1,1 @@
+"""What an operator is, and all that serves every operator: each written once."""

@@ -1,0 +1,167 @@
+"""From the arguments of a public function to its results, for any operator."""
+
+from collections.abc import Hashable
+from functools import lru_cache
+from typing import Any, NamedTuple, TypedDict
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from mamba_scan.core import primitives, sequence_parallel, sharding, slots
+from mamba_scan.core.arrays import usual_promotion
+from mamba_scan.core.checks import check_shapes, check_type, wrong_shape
+from mamba_scan.core.choice import Implementation, Request
+from mamba_scan.core.documents import find_restarts, narrowed_ids
+from mamba_scan.core.operator import Mode, Operands, Operator
+from mamba_scan.tiles import TileConfig
+
+_CHOICES = ("implementation", "config", "seq_tile_size", "dim_tile_size")
+_SWITCHES = ("reverse", "return_final_state")
+_OPTIONAL = ("initial_state", "segment_ids", "mask", "slots")
+
+
+class Keywords(TypedDict, total=False):
+    """Those that every function over a sequence takes, for the overloads of its result."""
+
+    initial_state: ArrayLike | None
+    segment_ids: ArrayLike | None
+    mask: ArrayLike | None
+    slots: ArrayLike | None
+    reverse: bool
+    sequence_axis: Hashable | None
+    implementation: Implementation | None
+    config: TileConfig | None
+
+
+class Settings(NamedTuple):
+    """All of a call but its arrays."""
+
+    op: Operator
+    mode: Mode
+    request: Request
+    sequence_axis: Hashable | None
+
+
+def call(op: Operator, arguments: dict[str, Any]) -> Any:
+    """Takes all arguments of the operator's function by name. Those of a step include `state`."""
+    settings, arrays = parse(op, arguments)
+    return _jitted(settings)(arrays)
+
+
+def parse(op: Operator, arguments: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
+    """Sorts the arguments, and deals with what JAX would lose: values, and the high bits of ids."""
+    arrays = dict(arguments)
+    names = (*_SWITCHES, *op.switches, "sequence_axis", *_CHOICES)
+    values = [arrays.pop(name, getattr(op.mode, name, None)) for name in names]
+    static = tuple(tuple(value) if isinstance(value, list) else value for value in values)
+    try:
+        hash(static)
+    except TypeError:
+        _refuse_unhashable(dict(zip(names, static, strict=True)))
+    settings = _settings(op, "state" in arrays, *static)
+    if isinstance(ids := arrays.get("segment_ids"), np.ndarray):
+        arrays["segment_ids"] = narrowed_ids(ids)
+    if isinstance(mask := arrays.get("mask"), np.ndarray) and mask.dtype.kind in "iu":
+        arrays["mask"] = mask != 0
+    if arrays.get("slots") is not None:
+        arrays["slots"] = slots.checked(op, arrays, settings.sequence_axis)
+    return settings, arrays
+
+
+def operands(settings: Settings, given: dict[str, Any]) -> tuple[Operands, Array | None]:
+    """Checks the arrays. Also returns the steps whose slots are invalid, if there are slots."""
+    op, mode, _, axis = settings
+    optional = {*op.operands._field_defaults, *_OPTIONAL}
+    arrays = {name: v for name, v in given.items() if v is not None or name not in optional}
+    for name, value in arrays.items():
+        check_type(name, value)
+    lead = _check_steps(op, arrays, mode)
+    state_name = "state" if mode.step else "initial_state"
+    state, ids, mask, entries = (arrays.pop(name, None) for name in (state_name, *_OPTIONAL[1:]))
+
+    flags = {"mask": None if mask is None else mask.astype(bool)}
+    invalid = None
+    if entries is not None:
+        entries = entries[..., None] if mode.step else entries
+        flags, invalid = slots.per_step(entries, flags["mask"], len(state), mode)
+    elif ids is not None and axis is not None:
+        flags["restarts"] = sequence_parallel.restarts(ids, flags["mask"], axis, mode.reverse)
+    elif ids is not None:
+        flags["restarts"] = find_restarts(ids, flags["mask"], mode.reverse)
+    v = op.canonical(arrays, flags["mask"], mode)._replace(**flags, initial_state=state)
+    if state is None:
+        return v, None
+
+    kind = op.state_type(v)
+    if entries is None:
+        check_shapes({state_name: state}, [state_name], f"[{lead}{op.state_axes}]", kind.shape)
+        return v._replace(initial_state=state.astype(kind.dtype)), None
+    shape = (len(state), *kind.shape[len(op.batch_shape(v.x)) :])
+    check_shapes({state_name: state}, [state_name], f"a pool [N, {op.state_axes}]", shape)
+    if state.dtype not in (kind.dtype, jnp.float32):
+        raise TypeError(f"{state_name} has type {state.dtype}; with slots, expected float32.")
+    return v._replace(initial_state=None, pool=state.astype(kind.dtype)), invalid
+
+
+def _check_steps(op: Operator, arrays: dict[str, Any], mode: Mode) -> str:
+    """Checks the rank of `x` and the arrays of flags. Returns the batch axis as errors spell it."""
+    x, step = arrays["x"], mode.step
+    inner = ", ".join(op.shape[1 + step : -1])
+    batch_axes = x.ndim - len(op.axes["x"]) + step
+    if batch_axes not in (0, 1):
+        raise wrong_shape("x", x.shape, f"[B, {inner}] or [{inner}]")
+    steps = ["B"] * batch_axes + ["L"] * (not step)
+    try:
+        check_shapes(arrays, _OPTIONAL[1:], f"[{', '.join(steps)}]", x.shape[: len(steps)])
+    except ValueError:
+        # If `x` is the one at fault, the operator can say so.
+        op.canonical(
+            {name: arrays[name] for name in arrays.keys() - {"state", *_OPTIONAL}}, None, mode
+        )
+        raise
+    return "B, " * batch_axes
+
+
+# An eager call finds these faster than it would pass static arguments to one jitted function.
+@lru_cache(256)
+def _jitted(settings: Settings) -> Any:
+    op, mode, request, axis = settings
+
+    def run(arrays: dict[str, Any]) -> Any:
+        state: Any
+        with sharding.mesh_of(arrays), usual_promotion():
+            v, invalid = operands(settings, arrays)
+            if invalid is not None:
+                y, state = slots.run(op, v, invalid, mode, request)
+                state = state.astype(arrays["state" if mode.step else "initial_state"].dtype)
+            elif axis is not None:
+                y, state, *_ = sequence_parallel.run(op, v, mode, request, axis)
+            else:
+                y, state, *_ = primitives.run(op, v, mode, request)
+            y = y.squeeze(len(op.batch_shape(y))) if mode.step else y
+        return (y, state) if mode.final_state else y
+
+    run.__name__ = op.functions[mode.step]
+    return jax.jit(run)
+
+
+@lru_cache(256, typed=True)
+def _settings(op: Operator, step: bool, reverse: Any, final_state: Any, *rest: Any) -> Settings:
+    own = dict(zip(op.switches, rest, strict=False))
+    axis, *choices = rest[len(own) :]
+    mode = op.mode(reverse=bool(reverse), final_state=step or bool(final_state), step=step, **own)
+    return Settings(op, mode, Request.checked(op, *choices), axis)
+
+
+def _refuse_unhashable(static: dict[str, Any]) -> None:
+    for name, value in static.items():
+        try:
+            hash(value)
+        except TypeError:
+            raise TypeError(
+                f"{name} is a {type(value).__name__}; expected bools, names, numbers and configs "
+                "as plain Python values. Under jax.jit, make it static."
+            ) from None

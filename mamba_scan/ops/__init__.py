@@ -1,0 +1,5 @@
+"""The operators. One never imports another."""
+
+from mamba_scan.ops.mamba1.operator import MAMBA1
+
+OPERATORS = {op.name: op for op in (MAMBA1,)}

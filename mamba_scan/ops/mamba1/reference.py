@@ -1,0 +1,57 @@
+"""The recurrence as a plain `lax.scan`. Every other back end must agree with it."""
+
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from mamba_scan.core.arrays import zero_where_masked
+from mamba_scan.core.operator import Results
+from mamba_scan.ops.mamba1.operands import Mode, Operands, per_step, state_or_zero
+from mamba_scan.targets.numerics import finite
+
+Steps = dict[str, Array]
+
+
+def forward(v: Operands, mode: Mode) -> Results:
+    advance, first = partial(step, v, mode), state_or_zero(v, v.initial_state)
+    state, y = jax.lax.scan(advance, first, time_major(v), reverse=mode.reverse)
+    return Results(jnp.moveaxis(y, 0, -2), state if mode.final_state else None)
+
+
+def step(v: Operands, mode: Mode, h: Array, now: Steps) -> tuple[Array, Array]:
+    """Advances the state `h`, [..., S, D], by the inputs `now`. Only weights are read from `v`."""
+    masked = partial(zero_where_masked, mask=now.get("mask"))
+
+    def read(name: str) -> Array:
+        return masked(now[name]).astype(h.dtype)
+
+    x, dt = read("x"), read("delta")
+    b, c = (_per_channel(read(name), x.shape[-1]) for name in ("b", "c"))
+    if v.delta_bias is not None:
+        dt = dt + v.delta_bias
+    if mode.delta_softplus:
+        dt = jax.nn.softplus(dt)
+    dt = masked(dt)
+    if "restarts" in now:
+        h = jnp.where(now["restarts"][..., None, None], 0, h)
+
+    h = jnp.exp(dt[..., None, :] * finite(v.a)) * h + b * (dt * x)[..., None, :]
+    y = (c * h).sum(-2)
+
+    if v.d is not None:
+        y = y + v.d * x
+    if "z" in now:
+        y = y * jax.nn.silu(read("z"))
+    return h, masked(y).astype(now["x"].dtype)
+
+
+def time_major(v: Operands) -> Steps:
+    return {name: jnp.moveaxis(value, v.x.ndim - 2, 0) for name, value in per_step(v).items()}
+
+
+def _per_channel(grouped: Array, channels: int) -> Array:
+    """[..., G, S] as something that broadcasts to [..., S, D]."""
+    groups = grouped.shape[-2]
+    return grouped.mT if groups == 1 else jnp.repeat(grouped.mT, channels // groups, -1)

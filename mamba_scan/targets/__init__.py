@@ -1,0 +1,31 @@
+"""What any kernel stands on. Each target is a package, imported on first use, that has:
+
+PLATFORM            what it runs on, as JAX names it
+probe() -> Device   or raises `Unavailable`, with the reason
+compiler() -> str   all beside our source that decides a kernel's code
+"""
+
+import importlib
+from types import ModuleType
+from typing import NamedTuple
+
+
+class Target(NamedTuple):
+    package: str
+    default_on: str | None = None
+    """The platform whose calls it serves unless another back end is named."""
+    needs_proof: bool = False
+    """Whether its kernels are compared with `xla` before they become a new device's default."""
+    in_process: bool = False
+    """Whether a compiled program only names its kernels, which each process must then load."""
+
+    def load(self) -> ModuleType:
+        return importlib.import_module(f"{__name__}.{self.package}")
+
+
+TARGETS = {
+    "triton": Target("gpu", default_on="cuda", needs_proof=True),
+    "pallas": Target("tpu"),
+    "numba": Target("cpu", default_on="cpu", in_process=True),
+}
+"""By the name of the implementation."""
