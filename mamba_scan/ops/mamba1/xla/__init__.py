@@ -8,10 +8,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mamba_scan.core.arrays import present, zero_where_masked
+from mamba_scan.core.arrays import Arrays, present, zero_where_masked
+from mamba_scan.core.chunks import Checkpoints, walk
 from mamba_scan.core.operator import Results, Upstream, gradient_types
 from mamba_scan.ops.mamba1.operands import (
     AXES,
+    CHUNK,
     WEIGHTS,
     Mode,
     Operands,
@@ -20,7 +22,6 @@ from mamba_scan.ops.mamba1.operands import (
     step_size,
 )
 from mamba_scan.ops.mamba1.xla import recurrence
-from mamba_scan.ops.mamba1.xla.chunks import Arrays, Checkpoints, walk
 from mamba_scan.ops.mamba1.xla.recurrence import Steps
 from mamba_scan.targets.numerics import finite
 
@@ -37,7 +38,7 @@ def forward(v: Operands, mode: Mode) -> Results:
     if not mode.checkpoints and _known_within(initial.size, _TINY_STATES):
         y, state = _scan_chunk(recurrence.scan, v, mode)
         return Results(y, state if mode.final_state else None)
-    checkpoints = Checkpoints(v, mode.reverse)
+    checkpoints = _checkpoints(v, mode)
 
     def advance(carry: tuple[Array, Array | None], place: Array, steps: Arrays) -> tuple:
         state, saved = carry
@@ -46,17 +47,16 @@ def forward(v: Operands, mode: Mode) -> Results:
         return (state, saved), {"y": y}
 
     first = initial, checkpoints.empty() if mode.checkpoints else None
-    (state, saved), outputs = walk(advance, first, per_step(v), {"y": v.x}, mode.reverse)
+    (state, saved), outputs = walk(
+        advance, first, per_step(v), {"y": v.x}, v.x.ndim - 2, CHUNK, mode.reverse
+    )
     saved = None if saved is None else checkpoints.trim(saved)
     return Results(outputs["y"], state if mode.final_state else None, checkpoints=saved)
 
 
 def backward(v: Operands, upstream: Upstream, mode: Mode) -> Operands:
     assert upstream.checkpoints is not None
-    types, entering = (
-        gradient_types(AXES, v),
-        Checkpoints(v, mode.reverse).reader(upstream.checkpoints),
-    )
+    types, entering = gradient_types(AXES, v), _checkpoints(v, mode).reader(upstream.checkpoints)
     weights = {
         name: jnp.broadcast_to(value, types[name].shape)
         for name, value in present(v).items()
@@ -78,9 +78,16 @@ def backward(v: Operands, upstream: Upstream, mode: Mode) -> Operands:
 
     last = state_or_zero(v, upstream.grad_final_state), jax.tree.map(jnp.zeros_like, weights)
     inputs = per_step(v) | {"grad_y": upstream.grad_y}
-    (dinitial, dweights), dsteps = walk(retreat, last, inputs, step_types, not mode.reverse)
+    (dinitial, dweights), dsteps = walk(
+        retreat, last, inputs, step_types, v.x.ndim - 2, CHUNK, not mode.reverse
+    )
     gradients = dweights | dsteps | {"initial_state": dinitial}
     return Operands(**{name: gradients[name] for name in types})
+
+
+def _checkpoints(v: Operands, mode: Mode) -> Checkpoints:
+    initial = state_or_zero(v, v.initial_state)
+    return Checkpoints(initial, v.x.ndim - 2, v.x.shape[-2], CHUNK, mode.reverse)
 
 
 def _known_within(size: int, sizes: range) -> bool:

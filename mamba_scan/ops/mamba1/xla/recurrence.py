@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from mamba_scan.core.chunks import recomputed
 from mamba_scan.ops.mamba1.xla.arithmetic import exp, over_channels, over_states
-from mamba_scan.ops.mamba1.xla.chunks import recomputed
 
 
 class Steps(NamedTuple):
