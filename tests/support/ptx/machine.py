@@ -9,6 +9,7 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
+from tests.support.ptx import matrices
 from tests.support.ptx.memory import Fault, GlobalMemory, SharedMemory
 from tests.support.ptx.syntax import parse
 
@@ -21,6 +22,7 @@ TYPES = {
     "bf16": np.dtype(ml_dtypes.bfloat16),
 }
 U32, S32, S64 = TYPES["u32"], TYPES["s32"], TYPES["s64"]
+_TF32_BITS = np.uint32(0xFFFFE000)
 
 
 def _divide(p, q):
@@ -64,6 +66,28 @@ class Access(NamedTuple):
     active: np.ndarray
 
 
+class _Background:
+    """Work that threads start, commit in groups, and later wait for."""
+
+    def __init__(self):
+        self.started = []
+
+    def start(self, threads, end):
+        """`end` is called with each mask of those `threads` that come to wait for it."""
+        self.started.append((threads.copy(), np.zeros(len(threads), int), end))
+
+    def commit(self, threads):
+        for _, commits, _ in self.started:
+            commits += threads
+
+    def wait(self, threads, later_groups):
+        for running, commits, end in self.started:
+            if (done := running & threads & (commits > later_groups)).any():
+                end(done)
+                running &= ~done
+        self.started = [work for work in self.started if work[0].any()]
+
+
 def run(ptx, shared_bytes, programs, warps, parameters, inputs, outputs, watch=None):
     """Fills the `outputs`. Each of the `parameters` is an integer or the name of a buffer."""
     machine = _Machine(shared_bytes, programs, warps, parameters, inputs, outputs)
@@ -88,6 +112,14 @@ class _Machine:
         special = {"%tid.x": local, "%ctaid.x": program, "%laneid": self.lane, "global_smem": 0}
         self.registers = {name: np.full(self.size, value, U32) for name, value in special.items()}
         self.active = None  # a mask of threads, or None for all of them
+        self.copies, self.products = _Background(), _Background()
+
+    @property
+    def taking_part(self):
+        return np.ones(self.size, bool) if self.active is None else self.active
+
+    def among(self, chosen):
+        return Threads(*(v[chosen] for v in self.threads))
 
     def run(self, code, labels):
         counter, waiting, running = 0, {}, None
@@ -163,6 +195,10 @@ class _Machine:
 
     def _cvt(self, modifiers, result, *sources):
         *rounding, to, source_type = modifiers
+        if (rounding, to) == (["rna"], "tf32"):
+            value = self.get(sources[0], U32)
+            finite = np.isfinite(value.view(np.float32))
+            return self.put(result, np.where(finite, value + 0x1000, value) & _TF32_BITS)
         if rounding not in ([], ["rn"]):
             raise NotImplementedError(f"cvt.{rounding}")
         values = [
@@ -206,14 +242,18 @@ class _Machine:
         self.put(result, np.take_along_axis(source, picks, 1).view(U32)[:, 0])
 
     def _shfl(self, modifiers, result, value, lane, clamp, members):
-        if modifiers[1] not in ("bfly", "idx") or clamp != "31":
+        source = self.get(lane, S32) % 32
+        if (modifiers[1], clamp) == ("up", "0"):
+            source = np.where(source <= self.lane, self.lane - source, self.lane)
+        elif (modifiers[1], clamp) == ("bfly", "31"):
+            source = source ^ self.lane
+        elif (modifiers[1], clamp) != ("idx", "31"):
             raise NotImplementedError("this form of shfl")
-        source = self.get(lane, S32) % 32 ^ (self.lane if modifiers[1] == "bfly" else 0)
         self.put(result, self.get(value, U32)[self.thread - self.lane + source])
 
     def _bar(self, modifiers, *_):
         whole_programs = "warp" not in modifiers
-        arrived = np.ones(self.size, bool) if self.active is None else self.active
+        arrived = self.taking_part
         parties = arrived.reshape(-1, self.program_size if whole_programs else 32)
         if (parties.any(1) != parties.all(1)).any():
             raise Fault("only some of the threads that a barrier waits for reach it")
@@ -232,22 +272,21 @@ class _Machine:
     def _accessing(self, memory, store, addresses, size):
         """The threads that take part."""
         if self.watch:
-            active = np.ones(self.size, bool) if self.active is None else self.active
-            self.watch(Access(memory is self.memory["shared"], store, addresses, size, active))
+            shared = memory is self.memory["shared"]
+            self.watch(Access(shared, store, addresses, size, self.taking_part))
         return slice(None) if self.active is None else self.active
 
     def _read(self, memory, addresses, dtype, registers):
         on = self._accessing(memory, False, addresses, dtype.itemsize * len(registers))
         values = np.zeros((len(registers), self.size), dtype)
-        threads = Threads(*(v[on] for v in self.threads))
-        values[:, on] = memory.read(addresses[on], dtype, len(registers), threads).T
+        values[:, on] = memory.read(addresses[on], dtype, len(registers), self.among(on)).T
         for register, value in zip(registers, values, strict=True):
-            self.put(register, value)
+            self.put(register, value if dtype.itemsize > 1 else value.astype(f"{dtype.kind}2"))
 
     def _write(self, memory, addresses, dtype, registers):
         on = self._accessing(memory, True, addresses, dtype.itemsize * len(registers))
         values = np.stack([self.get(register, dtype)[on] for register in registers], 1)
-        memory.write(addresses[on], values, Threads(*(v[on] for v in self.threads)))
+        memory.write(addresses[on], values, self.among(on))
 
     def _ld(self, modifiers, result, operand):
         dtype = TYPES[modifiers[-1]]
@@ -260,22 +299,123 @@ class _Machine:
     def _st(self, modifiers, operand, source):
         self._write(*self._addresses(modifiers, operand), TYPES[modifiers[-1]], _listed(source))
 
+    def _cp(self, modifiers, *operands):
+        if modifiers[1] == "commit_group":
+            return self.copies.commit(self.taking_part)
+        if modifiers[1] == "wait_group":
+            return self.copies.wait(self.taking_part, int(operands[0]))
+        (shared, targets), size = self._addresses(["shared"], operands[0]), int(operands[2], 0)
+        memory, sources = self._addresses(["global"], operands[1])
+        on, wanted = self.taking_part, self.get(operands[-1], U32)
+        if (wanted[on] % size).any():
+            raise NotImplementedError("a copy of only some bytes")
+        self._accessing(shared, True, targets, size)
+        values = np.zeros((self.size, size // 4), U32)
+        self.active = reading = on & (wanted > 0)
+        if reading.any():
+            self._accessing(memory, False, sources, size)
+            values[reading] = memory.read(sources[reading], U32, size // 4, self.among(reading))
+        shared.start_copy(targets[on], values[on], self.among(on))
+        self.copies.start(on, lambda on: shared.end_copy(targets[on], values[on], self.among(on)))
+
+    def _fence(self, modifiers):
+        if modifiers[:2] != ("proxy", "async"):
+            raise NotImplementedError("this form of fence")
+        self.memory["shared"].fence(self.taking_part[:: self.program_size])
+
     def _ldmatrix(self, modifiers, results, operand):
-        self._by_matrix(self._read, modifiers, results, operand)
+        for register, memory, addresses in self._matrix_rows(modifiers, results, operand):
+            self._read(memory, addresses, U32, ["%matrix"])
+            self.put(register, self._as_held("%matrix", modifiers))
 
     def _stmatrix(self, modifiers, operand, sources):
-        self._by_matrix(self._write, modifiers, sources, operand)
+        for register, memory, addresses in self._matrix_rows(modifiers, sources, operand):
+            self.put("%matrix", self._as_held(register, modifiers))
+            self._write(memory, addresses, U32, ["%matrix"])
 
-    def _by_matrix(self, access, modifiers, registers, operand):
+    def _matrix_rows(self, modifiers, registers, operand):
         """Eight lanes name the 16-byte rows of each matrix, and four lanes share each row."""
         memory, rows = self._addresses(modifiers, operand)
-        if "trans" in modifiers:
-            raise NotImplementedError("transposed matrices")
         for i, register in enumerate(_listed(registers)):
             row = rows[self.thread - self.lane + 8 * i + self.lane // 4]
-            if (row % 16).any():
+            if (row[self.taking_part] % 16).any():
                 raise Fault("misaligned access to shared memory")
-            access(memory, row + self.lane % 4 * 4, U32, [register])
+            yield register, memory, row + self.lane % 4 * 4
+
+    def _as_held(self, register, modifiers):
+        value = self.get(register, U32)
+        if "trans" in modifiers:
+            return value.view(np.uint16).reshape(-1, 8, 8).swapaxes(1, 2).reshape(-1).view(U32)
+        return value
+
+    def _operand(self, registers, kind, down):
+        values = np.stack([self.get(register, U32) for register in registers])[..., None]
+        values = (
+            (values & _TF32_BITS).view(np.float32) if kind == "tf32" else values.view(TYPES[kind])
+        )
+        return matrices.from_fragments(values, down)
+
+    def _accumulate(self, results, left, right, addends):
+        """Sums lie in pairs of registers, as 16-bit operands lie in one."""
+        addend = 0
+        if addends:
+            pairs = np.stack([self.get(register, TYPES["f32"]) for register in addends])
+            addend = matrices.from_fragments(pairs.reshape(-1, 2, self.size).swapaxes(1, 2), 2)
+        pairs = matrices.to_fragments(matrices.multiply_add(left, right, addend), 2, 2)
+        values = np.ascontiguousarray(pairs.swapaxes(1, 2)).reshape(-1, self.size)
+        for register, value in zip(results, values, strict=True):
+            self.put(register, value)
+
+    def _mma(self, modifiers, results, left, right, addends):
+        *_, shape, _, _, total, kind, _, _ = modifiers
+        if (shape, total) != ("m16n8k8" if kind == "tf32" else "m16n8k16", "f32"):
+            raise NotImplementedError("this form of mma")
+        left, right = self._operand(left, kind, 2), self._operand(right, kind, 1)
+        self._accumulate(results, left, right, addends)
+
+    def _wgmma(self, modifiers, *operands):
+        """Sums are there at once, as the assembler guards registers. Shared memory is not guarded."""
+        if modifiers[0] == "commit_group":
+            self.products.commit(self.taking_part)
+        elif modifiers[0] == "wait_group":
+            self.products.wait(self.taking_part, int(operands[0]))
+        elif modifiers[0] == "mma_async":
+            results, left, right, adds, *scales, right_transposed = operands
+            kind, warps = modifiers[-1], self.threads.warp[::32, None]
+            if scales[:2] != ["1", "1"] or kind == "tf32":
+                raise NotImplementedError("this form of wgmma")
+            if isinstance(left, list):
+                left = self._operand(left, kind, 2)
+            else:
+                left = self._described(left, warps % 4 * 16 + np.arange(16), scales[2], kind)
+            columns = 0 * warps + np.arange(2 * len(results))
+            right = self._described(right, columns, right_transposed, kind)
+            (adds,) = np.unique(self.get(adds, TYPES["pred"])[self.taking_part])
+            self._accumulate(results, left, right, results if adds else None)
+
+    def _described(self, descriptor, rows, transposed, kind):
+        """An operand in shared memory, which is read until the product has been waited for."""
+        on, transposed = self.taking_part[::32], transposed == "1"
+        addresses = np.zeros((*rows.shape, 16), S64)
+        descriptors = self.get(descriptor, TYPES["u64"])[::32]
+        addresses[on] = matrices.described(descriptors[on], rows[on], transposed)
+        runs = (addresses.swapaxes(1, 2) if transposed else addresses)[..., ::8]
+
+        def read(warps):
+            first = np.flatnonzero(warps).repeat(runs[0].size) * 32
+            readers = self.among(first)._replace(lane=np.full(len(first), -1))
+            found = self.memory["shared"].read(runs[warps].ravel(), TYPES["u16"], 8, readers, True)
+            found = found.reshape(warps.sum(), runs.shape[1], -1)
+            return found.swapaxes(1, 2) if transposed else found
+
+        def end(threads):
+            if (read(threads[::32]) != values[threads[::32]]).any():
+                raise Fault("race: shared memory changes while wgmma reads it")
+
+        values = np.zeros(addresses.shape, np.uint16)
+        values[on] = read(on)
+        self.products.start(self.taking_part, end)
+        return values.view(TYPES[kind])
 
 
 def _listed(operand):

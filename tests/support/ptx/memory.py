@@ -31,31 +31,43 @@ class GlobalMemory:
         return self.names.index(name) * _SPACING + _SPACING // 2
 
     def read(self, addresses, dtype, count, threads):
-        name, data, index = self._locate(addresses, dtype, count)
-        if name not in self.inputs:
-            raise Fault(f"read from the output {name}")
-        return data[index]
+        values = np.empty((len(addresses), count), dtype)
+        for name, data, users, index in self._locate(addresses, dtype, count):
+            if name not in self.inputs:
+                writers = self.writers[name][index * dtype.itemsize // 2]
+                if (writers != threads.program[users, None]).any():
+                    raise Fault(f"a program reads what it did not write from the output {name}")
+            values[users] = data[index]
+        return values
 
     def write(self, addresses, values, threads):
-        name, data, index = self._locate(addresses, values.dtype, values.shape[1])
-        if name not in self.writers:
-            raise Fault(f"write to the input {name}")
-        halves = values.itemsize // 2
-        touched = (index[..., None] * halves + np.arange(halves)).reshape(len(index), -1)
-        writers, program = self.writers[name], threads.program[:, None]
-        before = writers[touched]
-        writers[touched] = program
-        if ((before != _NOBODY) & (before != program) | (writers[touched] != program)).any():
-            raise Fault(f"two programs write one address of {name}")
-        data[index] = values
+        for name, data, users, index in self._locate(addresses, values.dtype, values.shape[1]):
+            if name not in self.writers:
+                raise Fault(f"write to the input {name}")
+            halves = values.itemsize // 2
+            touched = (index[..., None] * halves + np.arange(halves)).reshape(len(index), -1)
+            writers, program = self.writers[name], threads.program[users, None]
+            before = writers[touched]
+            writers[touched] = program
+            if ((before != _NOBODY) & (before != program) | (writers[touched] != program)).any():
+                raise Fault(f"two programs write one address of {name}")
+            data[index] = values[users]
 
     def _locate(self, addresses, dtype, count):
-        which = int(addresses[0]) // _SPACING
-        if not 0 <= which < len(self.names):
+        """Each buffer that is used: its name and elements, its users, and their indices."""
+        buffers = addresses // _SPACING
+        if buffers.min() < 0 or buffers.max() >= len(self.names):
             raise Fault("access outside every buffer")
-        name, data = self.names[which], self.bytes[which]
-        index = _elements(addresses - self.address_of(name), dtype.itemsize, count, data.size, name)
-        return name, data[: data.size // dtype.itemsize * dtype.itemsize].view(dtype), index
+        for which in np.flatnonzero(np.bincount(buffers)):
+            name, data, users = self.names[which], self.bytes[which], buffers == which
+            offsets = addresses[users] - self.address_of(name)
+            index = _elements(offsets, dtype.itemsize, count, data.size, name)
+            yield (
+                name,
+                data[: data.size // dtype.itemsize * dtype.itemsize].view(dtype),
+                users,
+                index,
+            )
 
 
 class SharedMemory:
@@ -72,6 +84,7 @@ class SharedMemory:
         self.program_synced = np.zeros(programs, np.int32)
         self.warp_synced = np.zeros((programs, warps), np.int32)
         self.writes, self.reads = (_Uses(self.bytes.size // 2) for _ in range(2))
+        self.awaited, self.unfenced = (np.zeros(self.bytes.size // 2, bool) for _ in range(2))
 
     def barrier(self, warps, whole_programs):
         """`warps` is a [programs, warps] mask of those that reach it."""
@@ -80,14 +93,31 @@ class SharedMemory:
         if whole_programs:
             self.program_synced[warps[:, 0]] = self.clock
 
-    def read(self, addresses, dtype, count, threads):
+    def fence(self, programs):
+        """Shows `wgmma` what threads have stored."""
+        self.unfenced.reshape(len(programs), -1)[programs] = False
+
+    def read(self, addresses, dtype, count, threads, by_wgmma=False):
         index, halves = self._locate(addresses, dtype, count, threads)
         self._check(self.writes, halves, threads, "reads shared memory that another wrote")
+        if by_wgmma and self.unfenced[halves].any():
+            raise Fault("race: wgmma reads shared memory that was stored with no fence")
         self._record(self.reads, halves, threads)
         return self.bytes.view(dtype)[index]
 
+    def start_copy(self, addresses, values, threads):
+        """Nobody may use the place until `end_copy`."""
+        self.write(addresses, values, threads)
+        self.awaited[self._locate(addresses, values.dtype, values.shape[1], threads)[1]] = True
+
+    def end_copy(self, addresses, values, threads):
+        _, halves = self._locate(addresses, values.dtype, values.shape[1], threads)
+        self.awaited[halves] = self.unfenced[halves] = False
+        self._record(self.writes, halves, threads)
+
     def write(self, addresses, values, threads):
         index, halves = self._locate(addresses, values.dtype, values.shape[1], threads)
+        self.unfenced[halves] = True
         for uses in (self.writes, self.reads):
             self._check(uses, halves, threads, "writes shared memory that another used")
         self._record(self.writes, halves, threads)
@@ -107,6 +137,8 @@ class SharedMemory:
         return other_warp, unsynced & (uses.lane[halves] != threads.lane[:, None])
 
     def _check(self, uses, halves, threads, what):
+        if self.awaited[halves].any():
+            raise Fault("race: shared memory is used before a copy to it has been waited for")
         for who, rivals in zip(("warp", "lane"), self._rivals(uses, halves, threads), strict=True):
             if rivals.any():
                 raise Fault(f"race: a {who} {what} since the last barrier")
