@@ -206,9 +206,9 @@ def _through_layers(
     hidden, after = _embed(model.embeddings, tokens, layout), []
     if model.config.residual_in_fp32:
         hidden = widened(hidden)
-    for i, layer in enumerate(model.layers):
-        state = None if states is None else states[i]
-        hidden, state = _layer(layer, hidden, state, layout, model.config, choices)
+    through = _fresh_layer if states is None else _continuing_layer
+    for layer, state in zip(model.layers, states or [None] * len(model.layers), strict=True):
+        hidden, state = through(layer, hidden, state, layout, model.config, choices)
         after.append(state)
     return hidden, after
 
@@ -223,12 +223,7 @@ def _embed(table: Array, tokens: Array, layout: Layout) -> Array:
     return jnp.where(unknown[..., None], jnp.nan, vectors)
 
 
-# All layers are one function: JAX traces it once, and XLA, if it is kept whole, optimises it once.
-_KEEP_WHOLE: dict[str, Any] = {"inline": jax.Inline.XLA_LATE} if hasattr(jax, "Inline") else {}
-
-
-@functools.partial(jax.jit, static_argnames=("config", "choices"), **_KEEP_WHOLE)
-def _layer(
+def _through_layer(
     layer: _Layer,
     hidden: Array,
     state: MixerState | None,
@@ -246,3 +241,10 @@ def _layer(
     hidden, state = (jax.checkpoint(run) if choices.remat else run)(layer, hidden, state)
     # With nothing fused across layers, their kernels are the same, and are compiled once.
     return jax.lax.optimization_barrier(hidden), state
+
+
+# All layers are one jitted function, so JAX traces it once. Where JAX can keep it whole, XLA also
+# optimises it once; but it then copies the states that pass through, so that is for calls without.
+_WHOLE: dict[str, Any] = {"inline": jax.Inline.XLA_LATE} if hasattr(jax, "Inline") else {}
+_fresh_layer = jax.jit(_through_layer, static_argnames=("config", "choices"), **_WHOLE)
+_continuing_layer = jax.jit(_through_layer, static_argnames=("config", "choices"))

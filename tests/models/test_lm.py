@@ -87,10 +87,10 @@ def test_padding_may_have_any_id(model):
         assert_same(loss(model, tokens, mask), want[0])
 
 
-def test_bfloat16(either):
+def test_bfloat16_under_strict_promotion(either):
     narrow = small_model(next(k for k, v in CONFIGS.items() if v == either.config), "bfloat16")
     rounded = jax.tree.map(lambda leaf: np.asarray(leaf, np.float32), narrow)
-    with jax.numpy_dtype_promotion("standard"):
+    with jax.numpy_dtype_promotion("strict"):
         _, states = narrow.prefill(TOKENS[:1, :11], segment_ids=[[3] * 11], mask=[[1] * 11])
         got = narrow.logits(narrow.step(TOKENS[:1, 11], states)[0])
         sampling = {"temperature": 1, "top_k": 3, "top_p": 0.9, "key": jax.random.key(0)}
