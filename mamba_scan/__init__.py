@@ -6,6 +6,8 @@ from mamba_scan.ops.mamba1.api import compute_mamba_scan, mamba_step
 from mamba_scan.ops.mamba1.cpu.tiles import CpuTiles
 from mamba_scan.ops.mamba1.gpu.tiles import GpuTiles
 from mamba_scan.ops.mamba1.tpu.tiles import TpuTiles
+from mamba_scan.ops.mamba2.api import compute_mamba2_scan, mamba2_step
+from mamba_scan.ops.mamba2.cpu.tiles import Mamba2CpuTiles
 from mamba_scan.tiles import TileConfig
 
 __version__ = "0.1.0"
@@ -13,9 +15,12 @@ __all__ = [
     "CpuTiles",
     "Explanation",
     "GpuTiles",
+    "Mamba2CpuTiles",
     "TileConfig",
     "TpuTiles",
+    "compute_mamba2_scan",
     "compute_mamba_scan",
     "explain",
+    "mamba2_step",
     "mamba_step",
 ]

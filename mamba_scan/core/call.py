@@ -74,7 +74,7 @@ def parse(op: Operator, arguments: dict[str, Any]) -> tuple[Settings, dict[str, 
 def operands(settings: Settings, given: dict[str, Any]) -> tuple[Operands, Array | None]:
     """Checks the arrays. Also returns the steps whose slots are invalid, if there are slots."""
     op, mode, _, axis = settings
-    optional = {*op.operands._field_defaults, *_OPTIONAL}
+    optional = {*op.operands._field_defaults, *op.also_optional, *_OPTIONAL}
     arrays = {name: v for name, v in given.items() if v is not None or name not in optional}
     for name, value in arrays.items():
         check_type(name, value)

@@ -110,6 +110,8 @@ class Operator:
     """
     operands: Any
     """The type of its `Operands`. Fields without a default are required arguments."""
+    also_optional: tuple[str, ...] = ()
+    """Optional arrays that `canonical` folds into others."""
     mode: type[Mode]
     canonical: Callable[[Arrays, Array | None, Any], Operands]
     """(the caller's own arrays, the canonical mask, mode) -> operands, or an error for a shape.

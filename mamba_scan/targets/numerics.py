@@ -44,3 +44,9 @@ def finite(a: Array) -> Array:
     """An infinite `a` as the largest finite one, so that a step of size zero decays nothing."""
     largest = jnp.finfo(a.dtype).max
     return jnp.where(a < -largest, -largest, jnp.where(a > largest, largest, a))
+
+
+def decayed(state: Array, exponent: Array) -> Array:
+    """The growth of many steps can overflow where no step's does; zero must stay zero."""
+    void = (state == 0) & jnp.isinf(jnp.exp(exponent))
+    return jnp.exp(jnp.where(void, 0, exponent)) * jnp.where(void, 0, state)

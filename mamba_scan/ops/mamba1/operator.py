@@ -1,6 +1,5 @@
 """The record that describes this operator to the rest of the package."""
 
-import jax.numpy as jnp
 from jax import Array
 
 from mamba_scan.core.operator import Kernels, Operator, Splitting
@@ -10,7 +9,7 @@ from mamba_scan.ops.mamba1.cpu.tiles import CpuTiles
 from mamba_scan.ops.mamba1.gpu.tiles import GpuTiles
 from mamba_scan.ops.mamba1.operands import AXES, CHUNK, Mode, Operands, state_type, step_size
 from mamba_scan.ops.mamba1.tpu.tiles import TpuTiles
-from mamba_scan.targets.numerics import finite
+from mamba_scan.targets.numerics import decayed, finite
 
 
 def _elapsed(v: Operands, mode: Mode) -> Array:
@@ -18,10 +17,7 @@ def _elapsed(v: Operands, mode: Mode) -> Array:
 
 
 def _decayed(v: Operands, state: Array, elapsed: Array) -> Array:
-    exponent = elapsed[..., None, :] * finite(v.a)
-    # A whole shard's growth can overflow where no step's does; zero must stay zero.
-    void = (state == 0) & jnp.isinf(jnp.exp(exponent))
-    return jnp.exp(jnp.where(void, 0, exponent)) * jnp.where(void, 0, state)
+    return decayed(state, elapsed[..., None, :] * finite(v.a))
 
 
 MAMBA1 = Operator(

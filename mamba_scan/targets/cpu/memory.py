@@ -11,7 +11,7 @@ from llvmlite import ir
 from mamba_scan._rounding import ceil_div
 from mamba_scan.targets.cpu import emit
 from mamba_scan.targets.cpu.emit import I8, I16, I32, VOID, Int, IntLike, builder, call, pointer
-from mamba_scan.targets.cpu.simd import F32, Floats, bits, integers, splat
+from mamba_scan.targets.cpu.simd import F32, Floats, bits, integers, lanes_below
 
 CACHE_LINE = 64
 
@@ -111,9 +111,7 @@ class Buffer:
 
 def _mask(lanes: Lanes) -> ir.Value:
     assert lanes.valid is not None
-    positions = ir.VectorType(I32, lanes.width)(list(range(lanes.width)))
-    valid = splat(builder().trunc(lanes.valid.ir, I32), lanes.width)
-    return builder().icmp_signed("<", positions, valid)
+    return lanes_below(lanes.valid, lanes.width)
 
 
 Index = IntLike | Span | tuple[IntLike | Span, ...]

@@ -76,6 +76,8 @@ def lanewise(operation: Callable[..., ir.Value], *operands: FloatsLike) -> Float
 
 
 def splat(scalar: ir.Value, width: int) -> ir.Value:
+    if isinstance(scalar.type, ir.VectorType):
+        scalar = builder().extract_element(scalar, I32(0))
     lone = builder().insert_element(ir.VectorType(scalar.type, width)(None), scalar, I32(0))
     return builder().shuffle_vector(lone, lone, ir.VectorType(I32, width)(None))
 
@@ -138,6 +140,29 @@ def sum_lanes(x: Floats) -> Floats:
     return Floats([sums])
 
 
+def first_lanes(count: Int, then: Floats, otherwise: float) -> Floats:
+    """`then` in the first `count` lanes."""
+    below = lanes_below(count, then.width)
+    return lanewise(lambda *v: builder().select(below, *v), then, otherwise)
+
+
+def lanes_below(count: Int, width: int) -> ir.Value:
+    positions = ir.VectorType(I32, width)(list(range(width)))
+    return builder().icmp_signed("<", positions, splat(builder().trunc(count.ir, I32), width))
+
+
+def transposed(square: Floats) -> Floats:
+    """Each round exchanges one bit of the row's number with that bit of the lane's."""
+    rows, side = list(square.rows), square.width
+    for bit in (1 << power for power in range(side.bit_length() - 1)):
+        low = [side + lane - bit if lane & bit else lane for lane in range(side)]
+        high = [lane + bit for lane in low]
+        for row in (row for row in range(side) if not row & bit):
+            pair = rows[row], rows[row + bit]
+            rows[row], rows[row + bit] = _shuffle(*pair, low), _shuffle(*pair, high)
+    return Floats(rows)
+
+
 def lockstep(x: Floats) -> Floats:
     """`x`, with four AVX2 registers of it at a time finished before anything uses one of them.
 
@@ -160,7 +185,7 @@ def lockstep(x: Floats) -> Floats:
     return Floats(held)
 
 
-def _shuffle(p: ir.Value, q: ir.Value, lanes: range) -> ir.Value:
+def _shuffle(p: ir.Value, q: ir.Value, lanes: Sequence[int]) -> ir.Value:
     return builder().shuffle_vector(p, q, ir.VectorType(I32, len(lanes))(list(lanes)))
 
 

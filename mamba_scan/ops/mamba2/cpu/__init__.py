@@ -1,0 +1,1 @@
+"""SIMD kernels: matrix products over chunks, in registers."""
