@@ -2,6 +2,7 @@
 
 from mamba_scan._explain import explain
 from mamba_scan.core.choice import Explanation
+from mamba_scan.ops.conv.api import causal_conv1d, causal_conv1d_step
 from mamba_scan.ops.mamba1.api import compute_mamba_scan, mamba_step
 from mamba_scan.ops.mamba1.cpu.tiles import CpuTiles
 from mamba_scan.ops.mamba1.gpu.tiles import GpuTiles
@@ -18,6 +19,8 @@ __all__ = [
     "Mamba2CpuTiles",
     "TileConfig",
     "TpuTiles",
+    "causal_conv1d",
+    "causal_conv1d_step",
     "compute_mamba2_scan",
     "compute_mamba_scan",
     "explain",

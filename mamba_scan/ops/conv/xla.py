@@ -1,0 +1,111 @@
+"""The convolution as shifted multiplies, which XLA fuses. Its grouped convolution is far slower.
+
+The input at lag j of a step is the one that the step sees j unmasked steps before itself.
+"""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from mamba_scan.core.arrays import FLAGS, Arrays, present, zero_where_masked
+from mamba_scan.core.documents import previous_steps
+from mamba_scan.core.operator import Results, Upstream, gradient_types
+from mamba_scan.ops.conv.operands import AXES, Mode, Operands, state_or_zero, state_type
+
+_UNLESS_NEGATIVE: dict[str, Any] = {"mode": "fill", "wrap_negative_indices": False}
+
+
+def forward(v: Operands, mode: Mode) -> Results:
+    time = v.x.ndim - 2
+    if mode.reverse:
+        steps = {name: value for name, value in present(v).items() if name in ("x", *FLAGS)}
+        flipped = v._replace(**{name: jnp.flip(value, time) for name, value in steps.items()})
+        results = forward(flipped, replace(mode, reverse=False))
+        return results._replace(y=jnp.flip(results.y, time))
+
+    plain = (v.mask is None and v.restarts is None) or 0 in v.x.shape
+    by_lag, state = _shifted(v) if plain else _followed(v)
+    y = sum(v.weight[..., -1 - lag, None, :] * inputs for lag, inputs in enumerate(by_lag))
+    if v.bias is not None:
+        y = y + v.bias[..., None, :]
+    y = zero_where_masked(jax.nn.silu(y) if mode.activation else y, v.mask).astype(v.x.dtype)
+    if v.pool is not None:
+        return Results(y, pool=v.pool if plain else _stored(v, by_lag))
+    return Results(y, state.astype(state_type(v).dtype) if mode.final_state else None)
+
+
+def backward(v: Operands, upstream: Upstream, mode: Mode) -> Operands:
+    types = gradient_types(AXES, v)
+    mode = replace(mode, final_state=upstream.grad_final_state is not None)
+
+    def results(moving: Arrays) -> Arrays:
+        return present(forward(v._replace(**moving), mode))
+
+    # Each batch row gets a gradient of its own for the weights, and all sums are wide.
+    wide = {
+        name: jnp.broadcast_to(getattr(v, name), kind.shape).astype(v.arithmetic)
+        for name, kind in types.items()
+    }
+    outputs, pull_back = jax.vjp(results, wide)
+    (found,) = pull_back(
+        {name: getattr(upstream, f"grad_{name}").astype(v.arithmetic) for name in outputs}
+    )
+    return Operands(**{name: found[name].astype(kind.dtype) for name, kind in types.items()})
+
+
+def _shifted(v: Operands) -> tuple[list[Array], Array]:
+    """The inputs at each lag, and the final state, for whole rows without padding."""
+    length = v.x.shape[-2]
+    inputs = jnp.concatenate([state_or_zero(v), v.x.astype(v.arithmetic)], -2)
+    by_tap = [jax.lax.slice_in_dim(inputs, k, k + length, axis=-2) for k in range(v.taps)]
+    return by_tap[::-1], jax.lax.slice_in_dim(inputs, length, None, axis=-2)
+
+
+def _followed(v: Operands) -> tuple[list[Array], Array]:
+    """Likewise with flags. What a step sees at one lag, the next live step sees at one lag more."""
+    state, live = state_or_zero(v), jnp.ones_like(v.restarts) if v.mask is None else v.mask
+    previous = None if v.mask is None else previous_steps(v.mask)[..., None]
+    by_lag = [zero_where_masked(v.x, v.mask).astype(v.arithmetic)]
+    for lag in range(1, v.taps):
+        first = state[..., -lag, None, :]
+        if previous is None:
+            inputs = jnp.concatenate([first, by_lag[-1][..., :-1, :]], -2)
+        else:
+            inputs = jnp.where(previous < 0, first, _at(by_lag[-1], previous))
+        if v.restarts is not None:
+            inputs = jnp.where(v.restarts[..., None], _fresh(v, lag), inputs)
+        by_lag.append(zero_where_masked(inputs, v.mask))
+
+    steps = jax.lax.broadcasted_iota(jnp.int32, live.shape, live.ndim - 1)
+    last = jnp.where(live, steps, -1).max(-1)[..., None, None]
+    window = jnp.concatenate([_at(inputs, last) for inputs in reversed(by_lag)], -2)
+    return by_lag, jnp.where(last < 0, state, window[..., 1:, :])
+
+
+def _at(inputs: Array, steps: Array) -> Array:
+    return jnp.take_along_axis(inputs, jnp.maximum(steps, 0), -2, mode="clip")
+
+
+def _fresh(v: Operands, lag: int) -> Array | int:
+    """What the first step of a sequence sees."""
+    if v.pool is None:
+        return 0
+    rows = v.pool.at[v.loads, v.taps - 1 - lag].get(fill_value=0, **_UNLESS_NEGATIVE)
+    return rows.astype(v.arithmetic)
+
+
+def _stored(v: Operands, by_lag: list[Array]) -> Array:
+    """The pool, with the last inputs of each sequence in its entry."""
+    assert v.pool is not None
+    assert v.stores is not None
+    entries, rows = v.stores.ravel(), [inputs.reshape(-1, v.x.shape[-1]) for inputs in by_lag]
+    if v.x.shape[1] != 1:  # few steps end a sequence, and only those are worth moving
+        most = jax.core.min_dim(v.pool.shape[0], entries.size)
+        (ends,) = jnp.nonzero(entries >= 0, size=most, fill_value=entries.size)
+        entries = entries.at[ends].get(mode="fill", fill_value=-1)
+        rows = [inputs.at[ends].get(mode="fill", fill_value=0) for inputs in rows]
+    states = jnp.stack(rows[-2::-1], 1).astype(v.pool.dtype)
+    return v.pool.at[entries].set(states, **_UNLESS_NEGATIVE)

@@ -1,0 +1,9 @@
+import pytest
+
+from tests.conftest import _TRITON, _serving
+
+
+@pytest.fixture(scope="module", params=["reference", "xla"])
+def implementation(request):
+    with _serving(request.param) as name:
+        yield name
