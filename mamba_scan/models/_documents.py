@@ -32,12 +32,16 @@ def follow(
     Returns `segment_ids` for the operators, the rows that open with a new document, and the memory
     to carry on.
     """
-    live = jnp.ones(ids.shape[:2], bool) if mask is None else mask
+    live = jnp.ones_like(ids[..., 0], bool) if mask is None else mask
     if reverse:
         numbers, opening, after = follow(before, ids[:, ::-1], live[:, ::-1], False)
         return numbers[:, ::-1], opening, after
     marked = jnp.pad(ids, [(0, 0), (0, 0), (1, 0)], constant_values=np.uint32(1))
-    memories = jnp.concatenate([before[:, None], marked], 1)
+    memories = jnp.pad(marked, [(0, 0), (1, 0), (0, 0)])
+    is_first = jnp.arange(memories.shape[1]) == 0
+    memories = jnp.where(
+        is_first[None, :, None], before[:, None], memories
+    )  # however it is sharded
     if mask is not None:  # padding remembers what the token before it did
         places = jnp.where(mask, jnp.arange(1, mask.shape[1] + 1)[None], 0)
         latest = jax.lax.cummax(jnp.pad(places, [(0, 0), (1, 0)]), 1)

@@ -206,16 +206,17 @@ def _through_layers(
     hidden, after = _embed(model.embeddings, tokens, layout), []
     if model.config.residual_in_fp32:
         hidden = widened(hidden)
-    through = _fresh_layer if states is None else _continuing_layer
     for layer, state in zip(model.layers, states or [None] * len(model.layers), strict=True):
-        hidden, state = through(layer, hidden, state, layout, model.config, choices)
+        hidden, state = _through_layer(layer, hidden, state, layout, model.config, choices)
         after.append(state)
     return hidden, after
 
 
 def _embed(table: Array, tokens: Array, layout: Layout) -> Array:
     unknown = (tokens < 0) | (tokens >= len(table))
-    vectors = jnp.take(table, jnp.where(unknown, 0, tokens), 0, mode="clip")
+    rows = jax.typeof(tokens).sharding  # on an explicit mesh, a gather must be told
+    placed = rows if rows.mesh.explicit_axes else None
+    vectors = table.at[jnp.where(unknown, 0, tokens)].get(mode="clip", out_sharding=placed)
     if (live := layout.live) is not None:
         unknown &= live
     if tokens.ndim == 2 and layout.ids is None and layout.slots is None:
@@ -223,6 +224,7 @@ def _embed(table: Array, tokens: Array, layout: Layout) -> Array:
     return jnp.where(unknown[..., None], jnp.nan, vectors)
 
 
+@functools.partial(jax.jit, static_argnames=("config", "choices"))  # traced once for all layers
 def _through_layer(
     layer: _Layer,
     hidden: Array,
@@ -241,10 +243,3 @@ def _through_layer(
     hidden, state = (jax.checkpoint(run) if choices.remat else run)(layer, hidden, state)
     # With nothing fused across layers, their kernels are the same, and are compiled once.
     return jax.lax.optimization_barrier(hidden), state
-
-
-# All layers are one jitted function, so JAX traces it once. Where JAX can keep it whole, XLA also
-# optimises it once; but it then copies the states that pass through, so that is for calls without.
-_WHOLE: dict[str, Any] = {"inline": jax.Inline.XLA_LATE} if hasattr(jax, "Inline") else {}
-_fresh_layer = jax.jit(_through_layer, static_argnames=("config", "choices"), **_WHOLE)
-_continuing_layer = jax.jit(_through_layer, static_argnames=("config", "choices"))
