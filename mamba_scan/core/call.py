@@ -67,8 +67,18 @@ def parse(op: Operator, arguments: dict[str, Any]) -> tuple[Settings, dict[str, 
     if isinstance(mask := arrays.get("mask"), np.ndarray) and mask.dtype.kind in "iu":
         arrays["mask"] = mask != 0
     if arrays.get("slots") is not None:
-        arrays["slots"] = slots.checked(op, arrays, settings.sequence_axis)
+        arrays["slots"] = _checked_slots(settings, arrays)
     return settings, arrays
+
+
+def _checked_slots(settings: Settings, arrays: dict[str, Any]) -> Any:
+    op, mode, _, axis = settings
+    name = "state" if mode.step else "initial_state"
+    if arrays.get("segment_ids") is not None or axis is not None:
+        raise ValueError("slots cannot be combined with segment_ids or sequence_axis.")
+    if not getattr(arrays[name], "ndim", 0):
+        raise ValueError(f"slots needs a pool: pass {name}, an array [N, {op.state_axes}].")
+    return slots.check_slots(arrays["slots"], arrays.get("mask"), arrays[name].shape[0], mode.step)
 
 
 def operands(settings: Settings, given: dict[str, Any]) -> tuple[Operands, Array | None]:
@@ -86,7 +96,7 @@ def operands(settings: Settings, given: dict[str, Any]) -> tuple[Operands, Array
     invalid = None
     if entries is not None:
         entries = entries[..., None] if mode.step else entries
-        flags, invalid = slots.per_step(entries, flags["mask"], len(state), mode)
+        flags, invalid = slots.per_step(entries, flags["mask"], state.shape[0], mode.reverse)
     elif ids is not None and axis is not None:
         flags["restarts"] = sequence_parallel.restarts(ids, flags["mask"], axis, mode.reverse)
     elif ids is not None:
@@ -99,7 +109,7 @@ def operands(settings: Settings, given: dict[str, Any]) -> tuple[Operands, Array
     if entries is None:
         check_shapes({state_name: state}, [state_name], f"[{lead}{op.state_axes}]", kind.shape)
         return v._replace(initial_state=state.astype(kind.dtype)), None
-    shape = (len(state), *kind.shape[len(op.batch_shape(v.x)) :])
+    shape = (state.shape[0], *kind.shape[len(op.batch_shape(v.x)) :])
     check_shapes({state_name: state}, [state_name], f"a pool [N, {op.state_axes}]", shape)
     if state.dtype not in (kind.dtype, jnp.float32):
         raise TypeError(f"{state_name} has type {state.dtype}; with slots, expected float32.")

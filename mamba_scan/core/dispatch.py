@@ -31,7 +31,8 @@ def dispatch(op: Operator, choice: Explanation, mode: Mode, arrays: Arrays) -> A
         v = pick(op.operands, arrays)
         if backward:
             return as_gradients(present(function(v, pick(Upstream, arrays), mode, *setting)))
-        return present(function(v, mode, *setting))
+        results = function(v, mode, *setting)
+        return present(results if v.pool is None else results._replace(final_state=None))
 
     return _with_one_batch_axis(op, run, arrays) if kernels or "pool" in arrays else run(arrays)
 

@@ -12,7 +12,7 @@ def load_entries(pool: Array, entries: Array, states: Array) -> Array:
 
 def store_entries(pool: Array, entries: Array, states: Array) -> Array:
     """`pool`, with each entry that a row names replaced by that row."""
-    rows = jnp.arange(len(entries), dtype=entries.dtype)
+    rows = jnp.arange(entries.shape[0], dtype=entries.dtype)
     # Distinct places past the end, since the gradient of a scatter with repeats is far dearer.
-    places = jnp.where(entries >= 0, entries, len(pool) + rows)
+    places = jnp.where(entries >= 0, entries, pool.shape[0] + rows)
     return pool.at[places].set(states, mode="drop", unique_indices=True)

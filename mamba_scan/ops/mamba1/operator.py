@@ -37,7 +37,7 @@ MAMBA1 = Operator(
     kernels=(
         Kernels(GpuTiles, "mamba_scan.ops.mamba1.gpu.launches", takes_slots=False),
         Kernels(TpuTiles, "mamba_scan.ops.mamba1.tpu.launches", takes_slots=False),
-        Kernels(CpuTiles, "mamba_scan.ops.mamba1.cpu.launches", takes_slots=False),
+        Kernels(CpuTiles, "mamba_scan.ops.mamba1.cpu.launches"),
     ),
     splitting=Splitting(_elapsed, _decayed),
     options=("z", "delta_bias", "groups", "delta_softplus"),

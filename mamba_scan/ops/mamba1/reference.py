@@ -8,6 +8,7 @@ from jax import Array
 
 from mamba_scan.core.arrays import zero_where_masked
 from mamba_scan.core.operator import Results
+from mamba_scan.core.pool import load_entries, store_entries
 from mamba_scan.ops.mamba1.operands import Mode, Operands, per_step, state_or_zero
 from mamba_scan.targets.numerics import finite
 
@@ -15,9 +16,18 @@ Steps = dict[str, Array]
 
 
 def forward(v: Operands, mode: Mode) -> Results:
-    advance, first = partial(step, v, mode), state_or_zero(v, v.initial_state)
-    state, y = jax.lax.scan(advance, first, time_major(v), reverse=mode.reverse)
-    return Results(jnp.moveaxis(y, 0, -2), state if mode.final_state else None)
+    def advance(carry: tuple[Array, Array | None], now: Steps) -> tuple[tuple, Array]:
+        h, pool = carry
+        if "restarts" in now:
+            h = jnp.where(now["restarts"][..., None, None], 0, h)
+        if pool is not None:
+            h = load_entries(pool, now["loads"], h)
+        h, y = step(v, mode, h, now)
+        return (h, None if pool is None else store_entries(pool, now["stores"], h)), y
+
+    first = state_or_zero(v, v.initial_state), v.pool
+    (state, pool), y = jax.lax.scan(advance, first, time_major(v), reverse=mode.reverse)
+    return Results(jnp.moveaxis(y, 0, -2), state if mode.final_state else None, pool)
 
 
 def step(v: Operands, mode: Mode, h: Array, now: Steps) -> tuple[Array, Array]:
@@ -34,8 +44,6 @@ def step(v: Operands, mode: Mode, h: Array, now: Steps) -> tuple[Array, Array]:
     if mode.delta_softplus:
         dt = jax.nn.softplus(dt)
     dt = masked(dt)
-    if "restarts" in now:
-        h = jnp.where(now["restarts"][..., None, None], 0, h)
 
     h = jnp.exp(dt[..., None, :] * finite(v.a)) * h + b * (dt * x)[..., None, :]
     y = (c * h).sum(-2)

@@ -66,7 +66,8 @@ def _handle(plan: Plan, worker: ir.Function, scratch_size: int, address: Int) ->
     if sys.platform == "linux":
         buffers = _buffers(plan, job)
         for name, _ in plan.outputs:
-            _ask_for_huge_pages(buffers[name])
+            if name not in dict(plan.inputs):
+                _ask_for_huge_pages(buffers[name])
 
     for _ in emit.loop(threads - 1):
         arguments = {"ctx": frame["ctx"], "task": emit.address_of(worker), "data": job.address}

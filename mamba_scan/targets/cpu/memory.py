@@ -55,6 +55,10 @@ class Buffer:
     def is_set(self, *index: IntLike) -> Int:
         return emit.load(self.at(*index), I8).differs(0)
 
+    def integer(self, *index: IntLike) -> Int:
+        """From an array of int32."""
+        return Int(builder().sext(builder().load(pointer(self.at(*index)), typ=I32), emit.I64))
+
     def read(self, *index: IntLike, lanes: Lanes) -> Floats:
         """Lanes that do not exist read as zero."""
         b, where, kind = builder(), pointer(self.at(*index, lanes.first)), self._vector(lanes)

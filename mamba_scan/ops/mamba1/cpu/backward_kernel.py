@@ -43,7 +43,7 @@ def backward_kernel(task: Task) -> None:
                     strip.prefetch_next(chunk, held)
                     rate, h = rates[strip.index, held], Variable(entering[held])
                     for t in loop(chunk.steps):
-                        chunk.restart(t, h)
+                        chunk.enter(t, h, strip, held)
                         decays[t, taped] = decay = task.decay(steps.dt[t], rate, moderate)
                         remains[t, taped] = remain = decay * h.value
                         h.value = fma(b[t, held], steps.drive[t], remain)
@@ -53,6 +53,8 @@ def backward_kernel(task: Task) -> None:
 
                     g, da = Variable(carries[strip.index, held]), Variable(task.zeros(held.size))
                     for t in countdown(chunk.steps):
+                        for entry in chunk.entry("stores", t):
+                            g.value = strip.read_entry("grad_pool", entry, held)
                         dh = fma(c[t, held], steps.dy[t], g.value)
                         sums.db[held, t] = fold_lanes(dh, steps.drive[t], sums.db[held, t])
                         steps.ddrive[t] = sum_rows(dh, b[t, held], steps.ddrive[t])
@@ -60,7 +62,7 @@ def backward_kernel(task: Task) -> None:
                         da.value = fma(dexponent, steps.dt[t], da.value)
                         steps.ddt[t] = sum_rows(dexponent, rate, steps.ddt[t])
                         g.value = dh * decays[t, taped]
-                        chunk.restart(t, g)
+                        chunk.leave(t, g, strip, held)
                     carries[strip.index, held] = g.value
                     sums.da[strip.index, held] += da.value
 

@@ -36,10 +36,12 @@ def forward_kernel(task: Task) -> None:
                     strip.prefetch_next(chunk, held)
                     rate, h = rates[strip.index, held], Variable(states[strip.index, held])
                     for t in loop(chunk.steps):
-                        chunk.restart(t, h)
+                        chunk.enter(t, h, strip, held)
                         decay = task.decay(dts[t], rate, moderate)
                         h.value = fma(decay, h.value, b[t, held] * drives[t])
                         ys[t] = sum_rows(h.value, c[t, held], ys[t])
+                        for entry in chunk.entry("stores", t):
+                            strip.write_entry("pool", h.value, entry, held)
                     states[strip.index, held] = h.value
 
             for t in loop(chunk.steps):

@@ -3,6 +3,7 @@
 from mamba_scan.ops.mamba1.cpu.task import Chunk, Task
 from mamba_scan.targets.cpu.emit import Int, Variable, loop
 from mamba_scan.targets.cpu.functions import exp2, finite
+from mamba_scan.targets.cpu.memory import Span
 from mamba_scan.targets.cpu.simd import fma
 from mamba_scan.targets.numerics import LOG2_E
 
@@ -24,10 +25,12 @@ def step_kernel(task: Task) -> None:
             a = finite(strip.read("a", s)) if task.has("mask") else strip.read("a", s)
             decay = exp2(dts[strip.index] * a * LOG2_E)
             before = Variable(strip.read_state("initial_state", s))
-            chunk.restart(Int(0), before)
+            chunk.enter(Int(0), before, strip, Span(s, 1))
             h = fma(decay, before.value, b_now * drives[strip.index])
             if task.has("final_state"):
                 strip.write("final_state", h, s)
+            for entry in chunk.entry("stores", Int(0)):
+                strip.write_entry("pool", h, entry, Span(s, 1))
             ys[strip.index] = fma(h, c_now, ys[strip.index])
 
     for strip in task.strips():

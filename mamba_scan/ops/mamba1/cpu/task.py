@@ -126,6 +126,29 @@ class Chunk:
             with when(task.buffers["restarts"].is_set(task.row, self.time(t))):
                 state.value = task.zeros(len(state.value.rows))
 
+    def enter(self, t: Int, state: Variable[Floats], strip: "Strip", held: Span) -> None:
+        """Makes `state` what step `t` starts from."""
+        if not self.task.has("pool"):
+            self.restart(t, state)
+        for entry in self.entry("loads", t):
+            state.value = strip.read_entry("pool", entry, held)
+
+    def leave(self, t: Int, gradient: Variable[Floats], strip: "Strip", held: Span) -> None:
+        """The transpose of `enter`."""
+        if not self.task.has("pool"):
+            self.restart(t, gradient)
+        for entry in self.entry("loads", t):
+            strip.write_entry("grad_pool", gradient.value, entry, held)
+            gradient.value = self.task.zeros(held.size)
+
+    def entry(self, name: str, t: Int) -> Iterator[Int]:
+        """The body of a `for` runs if `loads` or `stores` names an entry at step `t`."""
+        task = self.task
+        if task.has(name):
+            entry = task.buffers[name].integer(task.row, self.time(t))
+            with when(entry >= 0):
+                yield entry
+
     def load_projection(self, name: str) -> Scratch:
         """`b` or `c` in float32, by step and state."""
         task, plan, source = self.task, self.task.plan, self.task.buffers[name]
@@ -164,6 +187,14 @@ class Strip:
     def read_state(self, name: str, s: Int) -> Floats:
         """An absent state is zero."""
         return self.read(name, s) if self.task.has(name) else self.task.zeros()
+
+    def read_entry(self, name: str, entry: Int, held: Span) -> Floats:
+        pool, states = self.task.buffers[name], (held.first + i for i in range(held.size))
+        return Floats([pool.read(entry, s, lanes=self.lanes).rows[0] for s in states])
+
+    def write_entry(self, name: str, value: Floats, entry: Int, held: Span) -> None:
+        for i, row in enumerate(value.rows):
+            self.task.buffers[name].write(Floats([row]), entry, held.first + i, lanes=self.lanes)
 
     def read_step(self, name: str, step: Step) -> Floats:
         return self.read(name, step.time).zero_unless(step.live)

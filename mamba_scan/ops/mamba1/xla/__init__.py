@@ -22,10 +22,10 @@ from mamba_scan.ops.mamba1.operands import (
     step_size,
 )
 from mamba_scan.ops.mamba1.xla import recurrence
-from mamba_scan.ops.mamba1.xla.recurrence import Steps
+from mamba_scan.ops.mamba1.xla.recurrence import State, Steps, in_bands, joined
 from mamba_scan.targets.numerics import finite
 
-Carry = tuple[Array, Arrays]
+Carry = tuple[State, Arrays]
 
 # From 256 steps on, the workspace is under a fifth of all states. Here, a whole tape would not be.
 _TIGHT_LENGTHS = range(256, 384)
@@ -34,16 +34,16 @@ _TINY_STATES = range(512)
 
 
 def forward(v: Operands, mode: Mode) -> Results:
-    initial = state_or_zero(v, v.initial_state)
-    if not mode.checkpoints and _known_within(initial.size, _TINY_STATES):
-        y, state = _scan_chunk(recurrence.scan, v, mode)
-        return Results(y, state if mode.final_state else None)
+    initial = State(state_or_zero(v, v.initial_state), v.pool)
+    if not mode.checkpoints and _known_within(initial.h.size, _TINY_STATES):
+        y, state = _scan_chunk(recurrence.scan, v, initial, mode)
+        return Results(y, state.h if mode.final_state else None, state.pool)
     checkpoints = _checkpoints(v, mode)
 
-    def advance(carry: tuple[Array, Array | None], place: Array, steps: Arrays) -> tuple:
+    def advance(carry: tuple[State, Array | None], place: Array, steps: Arrays) -> tuple:
         state, saved = carry
-        saved = None if saved is None else checkpoints.save(saved, place, state)
-        y, state = _scan_chunk(recurrence.scan, v._replace(**steps, initial_state=state), mode)
+        saved = None if saved is None else checkpoints.save(saved, place, state.h)
+        y, state = _scan_chunk(recurrence.scan, v._replace(**steps), state, mode)
         return (state, saved), {"y": y}
 
     first = initial, checkpoints.empty() if mode.checkpoints else None
@@ -51,7 +51,7 @@ def forward(v: Operands, mode: Mode) -> Results:
         advance, first, per_step(v), {"y": v.x}, v.x.ndim - 2, CHUNK, mode.reverse
     )
     saved = None if saved is None else checkpoints.trim(saved)
-    return Results(outputs["y"], state if mode.final_state else None, checkpoints=saved)
+    return Results(outputs["y"], state.h if mode.final_state else None, state.pool, saved)
 
 
 def backward(v: Operands, upstream: Upstream, mode: Mode) -> Operands:
@@ -62,26 +62,27 @@ def backward(v: Operands, upstream: Upstream, mode: Mode) -> Operands:
         for name, value in present(v).items()
         if name in WEIGHTS
     }
-    tight = _known_within(v.x.shape[-2], _TIGHT_LENGTHS)
+    tight = v.pool is None and _known_within(v.x.shape[-2], _TIGHT_LENGTHS)
     scan = recurrence.taped_in_halves if tight else recurrence.taped_scan
-    step_types = {name: kind for name, kind in types.items() if "l" in AXES[name]}
+    step_types = {name: kind for name, kind in types.items() if name in per_step(v)}
 
     def retreat(carry: Carry, place: Array, steps: Arrays) -> tuple[Carry, Arrays]:
-        def replay(moving: Arrays) -> tuple[Array, Array]:
-            return _scan_chunk(scan, v._replace(**steps | moving), mode)
+        def replay(moving: Arrays, state: State) -> tuple[Array, State]:
+            return _scan_chunk(scan, v._replace(**steps | moving), state, mode)
 
         (dstate, sums), dy = carry, steps.pop("grad_y")
         moving = {name: steps[name].astype(kind.dtype) for name, kind in step_types.items()}
-        moving |= weights | {"initial_state": entering(place)}
-        (found,) = jax.vjp(replay, moving)[1]((dy, dstate))
-        return (found["initial_state"], {name: sums[name] + found[name] for name in sums}), found
+        _, pull_back = jax.vjp(replay, moving | weights, State(entering(place), v.pool))
+        found, dstate = pull_back((dy, dstate))
+        return (dstate, {name: sums[name] + found[name] for name in sums}), found
 
-    last = state_or_zero(v, upstream.grad_final_state), jax.tree.map(jnp.zeros_like, weights)
+    dlast = State(state_or_zero(v, upstream.grad_final_state), upstream.grad_pool)
+    last = dlast, jax.tree.map(jnp.zeros_like, weights)
     inputs = per_step(v) | {"grad_y": upstream.grad_y}
     (dinitial, dweights), dsteps = walk(
         retreat, last, inputs, step_types, v.x.ndim - 2, CHUNK, not mode.reverse
     )
-    gradients = dweights | dsteps | {"initial_state": dinitial}
+    gradients = dweights | dsteps | {"initial_state": dinitial.h, "pool": dinitial.pool}
     return Operands(**{name: gradients[name] for name in types})
 
 
@@ -94,7 +95,9 @@ def _known_within(size: int, sizes: range) -> bool:
     return not jax.export.is_symbolic_dim(size) and size in sizes
 
 
-def _scan_chunk(scan: recurrence.Scan, v: Operands, mode: Mode) -> tuple[Array, Array]:
+def _scan_chunk(
+    scan: recurrence.Scan, v: Operands, state: State, mode: Mode
+) -> tuple[Array, State]:
     """`y` and the last state. All but the recurrence itself takes the whole chunk at once."""
     time, bands = v.x.ndim - 2, v.bands
 
@@ -107,10 +110,10 @@ def _scan_chunk(scan: recurrence.Scan, v: Operands, mode: Mode) -> tuple[Array, 
     x, dt = read(v.x), step_size(v, mode)
     b, c = (jnp.repeat(read(w), bands // w.shape[-2], -2) for w in (v.b, v.c))
     restarts = None if v.restarts is None else v.restarts[..., None, None]
-    steps = Steps(dt, dt * x, b, c, restarts)
+    steps = Steps(dt, dt * x, b, c, restarts, v.loads, v.stores)
     steps = jax.tree.map(lambda value: in_order(jnp.moveaxis(value, time, 0)), steps)
 
-    state, y = _by_band(scan, finite(v.a), state_or_zero(v, v.initial_state), steps)
+    state, y = _by_band(scan, finite(v.a), state, steps)
 
     y = jnp.moveaxis(in_order(y), 0, time)
     if v.d is not None:
@@ -120,16 +123,16 @@ def _scan_chunk(scan: recurrence.Scan, v: Operands, mode: Mode) -> tuple[Array, 
     return zero_where_masked(y, v.mask).astype(v.x.dtype), state
 
 
-def _by_band(scan: recurrence.Scan, a: Array, h: Array, steps: Steps) -> tuple[Array, Array]:
+def _by_band(scan: recurrence.Scan, a: Array, state: State, steps: Steps) -> tuple[State, Array]:
     """Runs `scan` with bands as one more batch axis, unless there is one: that would slow XLA."""
     bands = steps.b.shape[-2]
     if bands == 1:
-        return scan(a, h, steps._replace(b=steps.b.squeeze(-2), c=steps.c.squeeze(-2)))
+        return scan(a, state, steps._replace(b=steps.b.squeeze(-2), c=steps.c.squeeze(-2)))
 
     def split(value: Array) -> Array:
         return value.reshape(*value.shape[:-1], bands, value.shape[-1] // bands)
 
     restarts = None if steps.restarts is None else steps.restarts[..., None]
     banded = steps._replace(dt=split(steps.dt), drive=split(steps.drive), restarts=restarts)
-    last, y = scan(split(a).swapaxes(-2, -3), split(h).swapaxes(-2, -3), banded)
-    return last.swapaxes(-2, -3).reshape(h.shape), y.reshape(steps.dt.shape)
+    last, y = scan(in_bands(a, bands), state._replace(h=in_bands(state.h, bands)), banded)
+    return last._replace(h=joined(last.h)), y.reshape(steps.dt.shape)
