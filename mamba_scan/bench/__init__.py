@@ -1,9 +1,17 @@
 """Is it faster, and is it still right? Interleaved A/B timing, parity audits, and their records.
 
-The manual covers `Case`, `check`, `compare` and records. The rest serves the tuner and the gate.
+The manual covers `Case`, `check`, `compare` and records. The rest serves the tuner and commands.
 """
 
-from mamba_scan.bench._cases import DTYPES, MODES, OPTIONS, Case, sha256
+from mamba_scan.bench._cases import (
+    DEFAULT_OP,
+    DTYPES,
+    FINAL_STATE,
+    MODES,
+    Case,
+    operator_named,
+    options_of,
+)
 from mamba_scan.bench._check import check
 from mamba_scan.bench._clock import device_lock, interleave
 from mamba_scan.bench._compare import ROUNDS, Run, compare, race, regressions
@@ -22,13 +30,15 @@ from mamba_scan.bench._records import (
 from mamba_scan.bench._sides import Side, SideLike, spell
 from mamba_scan.bench._statistics import FEWEST_SAMPLES
 from mamba_scan.bench._tables import markdown, print_record
+from mamba_scan.bench._tokens import read_tokens
 from mamba_scan.bench._worker import Worker
 
 __all__ = [
+    "DEFAULT_OP",
     "DTYPES",
     "FEWEST_SAMPLES",
+    "FINAL_STATE",
     "MODES",
-    "OPTIONS",
     "ROUNDS",
     "Case",
     "Host",
@@ -49,11 +59,13 @@ __all__ = [
     "interleave",
     "markdown",
     "new_record",
+    "operator_named",
+    "options_of",
     "print_record",
     "race",
     "read_record",
+    "read_tokens",
     "regressions",
-    "sha256",
     "spell",
     "with_progress",
 ]

@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -42,16 +42,17 @@ def compare(
     if rounds < 1:
         raise BadInput(f"rounds is {rounds}; expected at least 1.")
     others = after if isinstance(after, list | tuple) else [after]
-    sides = [Side.of(side) for side in (before, *others)]
     chosen = list(cases)
+    ops = dict.fromkeys(case.op for case in chosen)
+    sides = {op: [Side.of(side, op) for side in (before, *others)] for op in ops}
     record = new_record("bench", note=note, rounds=rounds, seed=seed)
 
     def rows() -> Iterator[Row]:
         for case in with_progress(chosen, "Timing", progress):
-            yield from compare_case(sides, case, rounds, seed)
+            yield from compare_case(sides[case.op], case, rounds, seed)
 
     with device_lock():
-        return collect(record, rows(), out, files_read(sides, chosen))
+        return collect(record, rows(), out, files_read(itertools.chain(*sides.values()), chosen))
 
 
 def regressions(record: Record, limit: float) -> list[Row]:
@@ -99,12 +100,12 @@ class Run:
 
 
 def race(runs: list[Run], case: Case, rounds: int, seed: int) -> list[Row]:
-    head = asdict(case) | {"options": list(case.options), "inputs_sha256": None}
+    head = case.row() | {"inputs_sha256": None}
     try:
         if refusal := case.refusal():
             raise MemoryError(f"refused: {refusal}")
         work = case.work(seed)
-        truth = Truth.of(work)
+        truth = Truth.of(case, work)
     except Exception as error:
         return [_row(head, runs[0], run) | {"error": describe(error)} for run in runs[1:]]
     head["inputs_sha256"] = sha256(*work["arrays"].values())

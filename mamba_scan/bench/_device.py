@@ -9,13 +9,13 @@ from typing import Any
 
 import jax
 
-from mamba_scan.bench._cases import Case
-from mamba_scan.bench._sides import Side
+from mamba_scan.core.choice import lowering_platform
+from mamba_scan.targets import TARGETS
+from mamba_scan.targets.unavailable import Unavailable
 
 
 def describe_device() -> dict[str, Any]:
     device = jax.local_devices()[0]
-    found = Side("default").explain(Case(1, 1, 1, 1))
     gpu, limit = device.platform == "gpu", (device.memory_stats() or {}).get("bytes_limit")
     driver, memory_gb = None, limit and limit / 2**30
     if gpu:
@@ -30,7 +30,7 @@ def describe_device() -> dict[str, Any]:
         "backend": device.platform,
         "devices": [str(each) for each in jax.local_devices()],
         "python": platform.python_version(),
-        "device_kind": found.device.kind if found and found.device else device.device_kind,
+        "device_kind": _probed_kind() or device.device_kind,
         "cpus": os.cpu_count(),
         "gpu": device.device_kind if gpu else None,
         "driver": driver,
@@ -39,6 +39,15 @@ def describe_device() -> dict[str, Any]:
         "torch_cuda": _version("cuda-toolkit") if torch else None,
         **{package: _version(package) for package in ("triton", "numba")},
     }
+
+
+def _probed_kind() -> str | None:
+    """JAX calls every processor "cpu"."""
+    for target in TARGETS.values():
+        if target.default_on == lowering_platform():
+            with contextlib.suppress(Unavailable):
+                return target.load().probe().kind
+    return None
 
 
 def _version(package: str) -> str | None:

@@ -20,14 +20,19 @@ import psutil
 _SHORTEST_BATCH = 2e-3  # seconds; a faster call is repeated to fill it
 _SLOW_CALL = 0.5  # seconds; a cold start is lost in such a call, so none is discarded
 _NOT_MOVED = ("dy", "dfinal", "state")
-_POSITIONAL = ("state", "x", "a", "b", "c", "delta", "d")
 
 
 class Work(TypedDict):
     mode: str
+    function: str
+    """The public name of the operator's function, or of its step."""
+    positional: list[str]
+    """The arguments that a side gets by position."""
     arrays: dict[str, Any]
     """The arguments by name; also `state` for a step, and `dy` and `dfinal` for a gradient."""
-    switches: dict[str, bool]
+    switches: dict[str, Any]
+    types: dict[str, Any]
+    """Of `y` and `state`."""
 
 
 class Program(Protocol):
@@ -48,14 +53,14 @@ class Program(Protocol):
 class JaxProgram:
     def __init__(self, function: Callable[..., Any], work: Work) -> None:
         self.mode, self.arrays = work["mode"], jax.device_put(work["arrays"])
-        fixed = {k: v for k, v in self.arrays.items() if k in ("segment_ids", "mask")}
+        fixed = {k: v for k, v in self.arrays.items() if v.dtype.kind in "biu"}
         moving = {k: v for k, v in self.arrays.items() if k not in (*fixed, *_NOT_MOVED)}
 
         cotangents = {"y": self.arrays.get("dy"), "state": self.arrays.get("dfinal")}
         names = ("y", "state") if "return_final_state" in work["switches"] else ("y",)
 
         def forward(moving: Any, fixed: Any) -> dict[str, Any]:
-            results = invoke(function, moving | fixed, work["switches"])
+            results = invoke(function, moving | fixed, work)
             if names[1:] and not isinstance(results, tuple | list):
                 raise TypeError("with return_final_state, it should return (y, state)")
             return dict(zip(names, results if names[1:] else [results], strict=True))
@@ -71,8 +76,8 @@ class JaxProgram:
             results, pull_back = linearise(moving, fixed)
             return results | backward(pull_back, cotangents)
 
-        def step(state: Any, moving: Any) -> dict[str, Any]:
-            results = invoke(function, {"state": state} | moving, work["switches"])
+        def step(state: Any, others: Any) -> dict[str, Any]:
+            results = invoke(function, {"state": state} | others, work)
             return dict(zip(("y", "state"), results, strict=True))
 
         self.arguments: list[Any]
@@ -84,7 +89,8 @@ class JaxProgram:
             _, pull_back = _compile(jax.jit(linearise), moving, fixed)(moving, fixed)
             jitted, self.arguments = jax.jit(backward), [pull_back, cotangents]
         else:
-            jitted, self.arguments = jax.jit(step, donate_argnums=0), [self._fresh_state(), moving]
+            jitted = jax.jit(step, donate_argnums=0)
+            self.arguments = [self._fresh_state(), moving | fixed]
         self.compiled = _compile(jitted, *self.arguments)
         self.temp_bytes: int | None = self.compiled.memory_analysis().temp_size_in_bytes
         self.platform = next(iter(self.arrays["x"].devices())).platform
@@ -114,10 +120,10 @@ class JaxProgram:
         return jax.numpy.copy(self.arrays["state"])
 
 
-def invoke(function: Callable[..., Any], arrays: dict[str, Any], switches: Any) -> Any:
+def invoke(function: Callable[..., Any], arrays: dict[str, Any], work: Work) -> Any:
     named = dict(arrays)
-    leading = [named.pop(name) for name in _POSITIONAL if name in named]
-    return function(*leading, **named, **switches)
+    leading = [named.pop(name) for name in work["positional"] if name in named]
+    return function(*leading, **named, **work["switches"])
 
 
 def _compile(jitted: Any, *arguments: Any) -> Any:
@@ -144,8 +150,8 @@ class Host:
         if isinstance(target, str):
             target = pkgutil.resolve_name(target)
         elif isinstance(target, dict):
-            name = "mamba_step" if self.work["mode"] == "step" else "compute_mamba_scan"
-            target = functools.partial(pkgutil.resolve_name(f"mamba_scan:{name}"), **target)
+            own = pkgutil.resolve_name(f"mamba_scan:{self.work['function']}")
+            target = functools.partial(own, **target)
         start = time.perf_counter()
         if hasattr(target, "prepare"):
             program = target.prepare(self.work)

@@ -8,11 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from mamba_scan import compute_mamba_scan, mamba_step
-from mamba_scan.bench._cases import Arrays, sha256
+from mamba_scan.bench import _calls
+from mamba_scan.bench._cases import Arrays, Case, sha256
 from mamba_scan.bench._host import JaxProgram, Work
 
 _REFERENCE_UPDATES = 1 << 24  # past this, keeping every state for a gradient takes too much memory
+
+OUTPUTS = ("y", "state")
+"""All other results are gradients."""
 
 
 @dataclass(frozen=True)
@@ -21,17 +24,20 @@ class Truth:
 
     arrays: Arrays
     types: dict[str, np.dtype]
+    limits: dict[str, float]
+    """The accuracy that the operator promises, as max error over max value."""
 
     @classmethod
-    def of(cls, work: Work) -> "Truth":
-        types = {"d" + name: value.dtype for name, value in work["arrays"].items()}
-        return cls(_in_float64(work), types | {"y": types["dx"], "state": np.dtype("float32")})
+    def of(cls, case: Case, work: Work) -> "Truth":
+        types = {"d" + name: value.dtype for name, value in work["arrays"].items()} | work["types"]
 
-    def limit(self, name: str) -> float:
-        """The accuracy that the scan promises, as max error over max value."""
-        dtype = self.types[name]
-        rounding = float(jnp.finfo(dtype).eps) / 2 if dtype.itemsize == 2 else 0
-        return (1e-5 if name in ("y", "state") else 5e-5) + rounding
+        def limit(name: str) -> float:
+            is_gradient, extra = name not in OUTPUTS, case.operator.extra_epsilons
+            products = extra[is_gradient] * _epsilon(types["y"])
+            return (5e-5 if is_gradient else 1e-5) + _epsilon(types[name]) / 2 + products
+
+        arrays = _in_float64(case, work)
+        return cls(arrays, types, {name: limit(name) for name in arrays})
 
     def fault(self, got: Arrays, floor: float = 0) -> str | None:
         """Names the first array that is too narrow, or off by more than its limit and `floor`."""
@@ -41,18 +47,23 @@ class Truth:
             dtype, expected = got[name].dtype, self.types[name]
             if dtype != expected and dtype.itemsize <= expected.itemsize:
                 return f"{name} is {dtype}, and should be {expected}"
-            if (error := relative_error(got[name], value)) > max(floor, self.limit(name)):
+            if (error := relative_error(got[name], value)) > max(floor, self.limits[name]):
                 return f"{name} is off by {error:.1e} of its largest value"
         return None
 
 
-def _in_float64(work: Work) -> Arrays:
+def _epsilon(dtype: np.dtype) -> float:
+    """Of a 16-bit type. That of float32 is part of the stated accuracy."""
+    return float(jnp.finfo(dtype).eps) if dtype.itemsize == 2 else 0
+
+
+def _in_float64(case: Case, work: Work) -> Arrays:
     arrays = {
         name: value.astype("float64") if jnp.issubdtype(value.dtype, jnp.floating) else value
         for name, value in work["arrays"].items()
     }
-    small = arrays["x"].size * len(arrays["a"]) <= _REFERENCE_UPDATES
-    function = mamba_step if work["mode"] == "step" else compute_mamba_scan
+    small = arrays["x"].size * case.state <= _REFERENCE_UPDATES
+    function = _calls.function(case.operator, case.mode == "step")
     scan = functools.partial(function, implementation="reference" if small else "xla")
     device = jax.devices("cpu")[0] if jax.default_backend() == "tpu" else None
     with jax.enable_x64(), jax.default_device(device):

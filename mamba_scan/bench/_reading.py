@@ -19,6 +19,8 @@ class _Case(TypedDict):
     seq: _Size
     dim: _Size
     state: _Size
+    op: NotRequired[str]
+    head_size: NotRequired[_Size | None]
     mode: str
     dtype: NotRequired[str]
     options: NotRequired[list[str]]
@@ -50,10 +52,12 @@ class _BenchRow(_Case):
 class _Difference(TypedDict):
     different_elements: int | None
     relative_error: float | None
+    limit: NotRequired[_Positive | None]
 
 
 class _CheckRow(_Case):
     status: Literal["pass", "fail"]
+    implementation: NotRequired[str | None]
     arrays: dict[str, _Difference]
 
 

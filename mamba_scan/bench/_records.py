@@ -3,7 +3,8 @@
 import contextlib
 import json
 import math
-from collections.abc import Iterable
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,7 @@ from mamba_scan._files import BadInput, is_stream, require_writable, write_atomi
 from mamba_scan.bench._device import describe_device
 from mamba_scan.bench._sides import git
 
-SCHEMA_VERSION = 1
+SCHEMA_VERSION = 2
 Record = dict[str, Any]
 Row = dict[str, Any]
 
@@ -98,9 +99,18 @@ def _as_json(record: Record) -> str:
     return json.dumps(finite(record), indent=1, ensure_ascii=False) + "\n"
 
 
-def with_progress(items: Any, description: str, show: bool) -> Iterable[Any]:
+def with_progress(items: Any, description: str, show: bool) -> Iterator[Any]:
+    """A bar in a terminal, and a line for each item in a log."""
     console = rich.console.Console(stderr=True)
     # Drawn only between items: a thread that animated it would disturb the timing.
-    return rich.progress.track(
-        items, description, console=console, auto_refresh=False, transient=True, disable=not show
-    )
+    bar: Any = {
+        "auto_refresh": False,
+        "transient": True,
+        "disable": not (show and console.is_terminal),
+    }
+    for number, item in enumerate(
+        rich.progress.track(items, description, console=console, **bar), 1
+    ):
+        if show and not console.is_terminal:
+            print(f"{description} {number} of {len(items)}", file=sys.stderr, flush=True)
+        yield item

@@ -4,10 +4,11 @@ numba                  an implementation, or "default"
 numba@2,16,128         with tiles: their fields in order, for both directions or FORWARD/BACKWARD
 numba@table.json       with the tiles of a table file
 git:REV, xla@git:REV   the package at a revision of the current repository
-module:function        takes the six arrays, and any options as keywords
+module:function        takes the operator's positional arrays, and any options as keywords
 """
 
 import contextlib
+import functools
 import io
 import pkgutil
 import re
@@ -23,11 +24,11 @@ import jax
 
 from mamba_scan import Explanation, TileConfig
 from mamba_scan._files import BadInput
-from mamba_scan.backends import IMPLEMENTATIONS, Request, choose, lowering_platform
-from mamba_scan.bench._cases import Case
+from mamba_scan.bench._cases import DEFAULT_OP, FINAL_STATE, Case, operator_named
 from mamba_scan.bench._host import Host, describe, invoke
 from mamba_scan.bench._worker import Worker
-from mamba_scan.tiles import TILE_TYPES, Table, Tiles, look_up
+from mamba_scan.core.choice import IMPLEMENTATIONS, Request, choose, lowering_platform
+from mamba_scan.tiles import Table, Tiles, look_up
 
 SideLike = str | TileConfig | Callable[..., Any]
 
@@ -41,10 +42,11 @@ class Side:
     commit: str | None = None
     function: Any = None
     table_path: Path | None = None
+    op: str = DEFAULT_OP
 
     @classmethod
-    def of(cls, side: SideLike) -> "Side":
-        """Raises `BadInput` for a side that could run no case at all."""
+    def of(cls, side: SideLike, op: str = DEFAULT_OP) -> "Side":
+        """Raises `BadInput` for a side that could run no case of the operator."""
         if isinstance(side, TileConfig):
             parsed = cls(
                 f"{side.implementation}@{spell(side.forward)}/{spell(side.backward)}",
@@ -52,11 +54,12 @@ class Side:
                 side,
             )
         elif isinstance(side, str):
-            parsed = _parse(side)
+            parsed = _parse(side, op)
         else:
             parsed = cls(getattr(side, "__name__", type(side).__name__), function=side)
+        parsed = replace(parsed, op=op)
         try:
-            parsed.explain(Case(1, 1, 1, 1))
+            parsed.explain(Case.tiny(op))
         except ValueError as error:
             raise BadInput(f"side {parsed.name!r}: {error}") from None
         return parsed
@@ -65,14 +68,12 @@ class Side:
         """How this revision of the package would serve the case, if that is what the side is."""
         if self.function is not None or self.commit:
             return None
-        request, platform = Request(self.implementation, self.config), lowering_platform()
-        found = choose(request, case.problem, platform)
+        op, problem, platform = case.operator, case.problem, lowering_platform()
+        request = Request.checked(op, self.implementation, self.config, None, None)
+        found = choose(op, request, problem, platform)
         if self.table and found.device:
-            config, source = look_up(found.device, case.problem, self.table)
-            return replace(
-                choose(Request(config.implementation, config), case.problem, platform),
-                source=source,
-            )
+            config, source = look_up(self.table.kind, found.device, problem, self.table)
+            return replace(found, config=config, source=source)
         return found
 
     def target(self, case: Case) -> Any:
@@ -83,24 +84,28 @@ class Side:
             return {"implementation": self.implementation}
         found = self.explain(case)
         if case.mode == "step" or not found:
-            raise BadInput("mamba_step takes no tiles")
+            raise BadInput("a step takes no tiles")
         return {"config": found.config}
 
-    def returns_state(self, case: Case) -> bool:
+    @functools.cached_property
+    def returns_state(self) -> bool:
         """Whether it takes `return_final_state`. A function need not, so it is traced to see."""
         if self.function is None:
             return True
         try:
-            work = replace(case.with_options("return_final_state"), mode="fwd").work()
+            work = Case.tiny(self.op).with_options(FINAL_STATE).work()
             found = jax.eval_shape(
-                lambda arrays: invoke(self.function, arrays, work["switches"]), work["arrays"]
+                lambda arrays: invoke(self.function, arrays, work), work["arrays"]
             )
         except Exception:
             return False
         return isinstance(found, tuple)
 
     def facts(self, case: Case) -> dict[str, Any]:
-        found = self.explain(case)
+        try:
+            found = self.explain(case)
+        except ValueError:  # running it will say why
+            found = None
         return {
             "side": self.name,
             "implementation": found.implementation if found else self.implementation,
@@ -139,7 +144,7 @@ def git(*arguments: str) -> bytes:
         raise BadInput(f"git: {error.strerror}") from None
 
 
-def _parse(text: str) -> Side:
+def _parse(text: str, op: str) -> Side:
     name, _, detail = ("default@" + text if text.startswith("git:") else text).partition("@")
     if ":" in name:
         try:
@@ -161,15 +166,14 @@ def _parse(text: str) -> Side:
         return Side(text, implementation, commit=commit)
     if not detail:
         return Side(text, implementation)
-    if name not in TILE_TYPES:
-        raise BadInput(f"side {text!r}: only {', '.join(TILE_TYPES)} take tiles.")
+    if not (kernels := operator_named(op).kernels_for(name)):
+        tiled = ", ".join(each.tiles.implementation for each in operator_named(op).kernels)
+        raise BadInput(f"side {text!r}: for {op}, only {tiled} take tiles.")
     if not re.fullmatch(r"[\d,]+(/[\d,]+)?", detail):
-        table = Table.read(path := Path(detail).expanduser())
-        if table.implementation != name:
-            raise BadInput(f"side {text!r}: that table is for {table.implementation!r}.")
-        return Side(text, name, table=table, table_path=path)
+        path = Path(detail).expanduser()
+        return Side(text, name, table=Table.read(path, [kernels.tiles]), table_path=path)
     try:
-        parts = [TILE_TYPES[name](*map(int, part.split(","))) for part in detail.split("/")]
+        parts = [kernels.tiles(*map(int, part.split(","))) for part in detail.split("/")]
     except (TypeError, ValueError) as error:
         raise BadInput(f"side {text!r}: {error}") from None
     return Side(text, name, TileConfig(name, parts[0], parts[-1]))

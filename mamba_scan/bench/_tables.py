@@ -1,5 +1,6 @@
 """Records as tables, for a terminal or as Markdown."""
 
+import math
 import re
 from collections import defaultdict
 from typing import NamedTuple
@@ -9,7 +10,16 @@ import rich.console
 import rich.table
 from rich.text import Text
 
+from mamba_scan.bench._parity import OUTPUTS
 from mamba_scan.bench._records import Record, Row
+from mamba_scan.bench._rows import (
+    device_name,
+    op_name,
+    shape_letters,
+    shape_name,
+    side_name,
+    speedup,
+)
 
 
 class _Table(NamedTuple):
@@ -47,35 +57,20 @@ def markdown(record: Record) -> str:
     return "\n".join([escape(table.title), "", *body])
 
 
-def side_name(row: Row, which: str) -> str:
-    return row.get(which, {}).get("side", which)
-
-
-def shape_name(row: Row) -> str:
-    return ",".join(str(row[key]) for key in ("batch", "seq", "dim", "state"))
-
-
-def variant_name(row: Row) -> str:
-    """The type and options."""
-    return " ".join([row.get("dtype", ""), *row.get("options", ())]).strip()
-
-
-def speedup(row: Row) -> float | None:
-    return row["before_ms"] and row["after_ms"] and row["before_ms"] / row["after_ms"]
-
-
 def _printable(text: str) -> str:
     return "".join(character if character.isprintable() else " " for character in text)
 
 
 def _tabulate(record: Record) -> _Table:
     rows, config = record["results"], record["config"]
-    where = f"on {record['device'].get('device_kind', 'an unnamed device')}"
+    where = f"on {device_name(record)}"
     if record.get("kind") == "check":
         title = (
             f"{config.get('side')} against {config.get('reference')} {where}: {record['status']}"
         )
-        return _Table(title, [_case(row) | _parity(row) for row in rows])
+        result = _errors if config.get("reference") == "float64" else _bits
+        cells = [_case(row) | _back_end(row) | result(row) | _status(row) for row in rows]
+        return _Table(title, cells)
     if record.get("kind") == "gate":
         candidate = f"{config.get('side')} in {config.get('dtype')}"
         title = f"{config.get('model')} with {candidate} {where}: {record['status']}"
@@ -95,7 +90,13 @@ def _tabulate(record: Record) -> _Table:
 
 
 def _case(row: Row) -> dict[str, str]:
-    return {"B,L,D,S": shape_name(row), "mode": row["mode"], "type": variant_name(row)}
+    return {
+        "op": op_name(row),
+        shape_letters(row): shape_name(row),
+        "mode": row["mode"],
+        "type": row.get("dtype", ""),
+        "options": " ".join(row.get("options", ())),
+    }
 
 
 def _number(value: object) -> str:
@@ -120,7 +121,8 @@ def _timing(row: Row) -> dict[str, str]:
 def _matrix(rows: list[Row]) -> list[dict[str, str]]:
     lines: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
     for row in rows:
-        cell = row.get("error") or f"{'' if row.get('verdict') else '~'}{speedup(row) or 0:.2f}"
+        ratio, doubt = speedup(row), "" if row.get("verdict") else "~"
+        cell = row.get("error") or (f"{doubt}{ratio:.2f}" if ratio else "no timing")
         lines[(*_case(row).values(), str(row.get("inputs")))] |= _case(row) | {
             f"{side_name(row, 'before')} ms": _number(row["before_ms"]),
             side_name(row, "after"): cell,
@@ -128,18 +130,42 @@ def _matrix(rows: list[Row]) -> list[dict[str, str]]:
     return list(lines.values())
 
 
-def _parity(row: Row) -> dict[str, str]:
-    errors = {
-        name: float("inf") if facts["relative_error"] is None else facts["relative_error"]
-        for name, facts in row["arrays"].items()
-    }
-    worst = max(errors, key=errors.__getitem__, default=None)
+def _back_end(row: Row) -> dict[str, str]:
+    return {"back end": row.get("implementation") or ""}
+
+
+def _status(row: Row) -> dict[str, str]:
+    return {"status": ": ".join(filter(None, [row["status"], row.get("error")]))}
+
+
+def _errors(row: Row) -> dict[str, str]:
+    """Of the outputs and of the gradients, the error that comes closest to its limit."""
+    cells = {}
+    for kind, is_output in (("output", True), ("gradient", False)):
+        arrays = {k: v for k, v in row["arrays"].items() if (k in OUTPUTS) == is_output}
+        worst = max(
+            arrays, key=lambda k: _error(row, k) / (row["arrays"][k].get("limit") or 1), default=""
+        )
+        limit = worst and arrays[worst].get("limit")
+        cells[f"{kind} error"] = worst and f"{_error(row, worst):.1e} in {worst}"
+        cells[f"{kind} limit"] = f"{limit:.1e}" if limit else ""
+    return cells
+
+
+def _bits(row: Row) -> dict[str, str]:
+    if not row["arrays"]:
+        return {"largest difference": "", "different elements": ""}
+    worst = max(row["arrays"], key=lambda name: _error(row, name))
     different = sum(facts["different_elements"] or 0 for facts in row["arrays"].values())
     return {
-        "largest error": f"{errors[worst]:.1e} in {worst}" if worst else "",
-        "different elements": f"{different:,}" if worst else "",
-        "status": ": ".join(filter(None, [row["status"], row.get("error")])),
+        "largest difference": f"{_error(row, worst):.1e} in {worst}" if different else "0",
+        "different elements": f"{different:,}",
     }
+
+
+def _error(row: Row, name: str) -> float:
+    error = row["arrays"][name]["relative_error"]
+    return math.inf if error is None else error
 
 
 def _quality(record: Record) -> list[dict[str, str]]:

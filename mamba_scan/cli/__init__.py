@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from mamba_scan._files import BadInput
 from mamba_scan.bench import Interrupted, Unsaved, print_record
-from mamba_scan.cli import bench, check, gate, report, tune
+from mamba_scan.cli import bench, check, explain, gate, report, tune
 from mamba_scan.cli._output import Unbreakable
 
 _BAD_INPUT, _INTERRUPTED = 2, 130
@@ -25,7 +25,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _run(arguments: Sequence[str] | None) -> int:
     parser = argparse.ArgumentParser(prog="python -m mamba_scan")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (check, bench, tune, report, gate):
+    for module in (check, bench, tune, explain, report, gate):
         name = module.__name__.rpartition(".")[2]
         command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         command.set_defaults(run=module.run)

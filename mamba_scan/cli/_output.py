@@ -1,4 +1,4 @@
-"""Output whose reader may leave early, as `head` does, without changing the exit status."""
+"""Output that never changes the exit status: its reader may leave early, or know only ASCII."""
 
 import os
 from typing import Any, TextIO
@@ -13,7 +13,8 @@ class Unbreakable:
 
     def write(self, text: str) -> int:
         try:
-            self._stream.write(text)
+            encoding = self._stream.encoding or "utf-8"
+            self._stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
             self._stream.flush()
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())

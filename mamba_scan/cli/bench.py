@@ -4,9 +4,8 @@ import sys
 from argparse import ArgumentParser, Namespace
 
 from mamba_scan._files import BadInput
-from mamba_scan._operands import Shape
 from mamba_scan.bench import FEWEST_SAMPLES, MODES, ROUNDS, Case, compare, print_record, regressions
-from mamba_scan.cli._arguments import SIDE, add_cases, positive, seed
+from mamba_scan.cli._arguments import SIDE, add_cases, add_out, cases, positive, seed
 
 
 def percent(text: str) -> float:
@@ -17,6 +16,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--before", default="reference", metavar="SIDE", help=SIDE)
     parser.add_argument("--after", action="append", metavar="SIDE", help="several give a matrix")
     add_cases(parser)
+    add_out(parser)
     parser.add_argument("--mode", choices=MODES, action="append", help="repeatable")
     parser.add_argument("--inputs", action="append", metavar="NPZ", help="instead of --shape")
     parser.add_argument("--rounds", type=int, default=ROUNDS)
@@ -33,15 +33,10 @@ def run(options: Namespace) -> int:
         raise BadInput(f"--max-regression needs a verdict, and so {FEWEST_SAMPLES} rounds or more.")
     if options.inputs and (options.shape or options.dtype or options.option):
         raise BadInput("--inputs sets the shape, type and options; leave those arguments out.")
-    shapes: list[Shape] = options.shape or [(1, 2048, 1536, 16)]
-    cases = [Case.captured(path, mode) for path in options.inputs or () for mode in modes] or [
-        Case(*shape, mode, dtype, tuple(options.option))
-        for shape in shapes
-        for dtype in options.dtype or ["float32"]
-        for mode in modes
-    ]
+    captured = [Case.captured(path, m, options.op) for path in options.inputs or () for m in modes]
+    chosen = captured or cases(options, modes)
     settings = {name: getattr(options, name) for name in ("rounds", "seed", "note", "out")}
-    record = compare(options.before, options.after or "default", cases, **settings, progress=True)
+    record = compare(options.before, options.after or "default", chosen, **settings, progress=True)
     print_record(record)
 
     rows = record["results"]

@@ -3,15 +3,19 @@
 from argparse import ArgumentParser, Namespace
 
 from mamba_scan._files import BadInput
-from mamba_scan._operands import Shape
-from mamba_scan.bench import MODES, Case, check, print_record
-from mamba_scan.cli._arguments import SIDE, add_cases, seed
+from mamba_scan.bench import MODES, check, print_record
+from mamba_scan.cli._arguments import SIDE, add_cases, add_out, cases, seed
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--implementation", default="default", metavar="SIDE", help=SIDE)
-    parser.add_argument("--against", metavar="SIDE", help="demand its bits, instead of float64")
+    parser.add_argument(
+        "--against",
+        metavar="SIDE",
+        help="compare with this side, and fail unless every bit matches",
+    )
     add_cases(parser)
+    add_out(parser)
     parser.add_argument("--mode", choices=MODES)
     parser.add_argument("--seed", type=seed, default=0)
 
@@ -21,13 +25,8 @@ def run(options: Namespace) -> int:
         raise BadInput(
             "--dtype, --option and --mode go with --shape; the default cases cover them."
         )
-    shapes: list[Shape] = options.shape or []
-    cases = [
-        Case(*shape, options.mode or "fwd_bwd", dtype, tuple(options.option))
-        for shape in shapes
-        for dtype in options.dtype or ["float32"]
-    ]
-    settings = {"seed": options.seed, "out": options.out, "progress": True}
-    record = check(options.implementation, options.against, cases or None, **settings)
+    chosen = options.shape and cases(options, [options.mode or "fwd_bwd"])
+    settings = {"op": options.op, "seed": options.seed, "out": options.out, "progress": True}
+    record = check(options.implementation, options.against, chosen, **settings)
     print_record(record)
     return 0 if record["status"] == "pass" else 1

@@ -3,19 +3,20 @@
 from argparse import ArgumentParser, Namespace
 
 from mamba_scan.bench import print_record
-from mamba_scan.cli._arguments import add_cases, positive
-from mamba_scan.tiles import TILE_TYPES
+from mamba_scan.cli._arguments import add_cases, add_out, positive
+from mamba_scan.targets import TARGETS
 from mamba_scan.tune import BUDGET, tune
 
 
 def add_arguments(parser: ArgumentParser) -> None:
     add_cases(parser)
+    add_out(parser)
     parser.add_argument("--budget", type=positive, default=BUDGET, metavar="SECONDS")
-    parser.add_argument("--implementation", choices=TILE_TYPES)
+    parser.add_argument("--implementation", choices=TARGETS)
 
 
 def run(options: Namespace) -> int:
-    settings = {name: getattr(options, name) for name in ("budget", "implementation", "out")}
+    settings = {name: getattr(options, name) for name in ("op", "budget", "implementation", "out")}
     record = tune(options.shape, options.dtype, options=options.option, **settings, progress=True)
     print_record(record)
     print(f"The record is in {record['paths']['record']}")

@@ -8,7 +8,8 @@ from typing import Any
 
 from mamba_scan import TileConfig
 from mamba_scan.bench import Case, Host, Truth, Worker, describe, interleave
-from mamba_scan.tiles import Device, GpuTiles, Tiles
+from mamba_scan.targets import TARGETS
+from mamba_scan.tiles import Device, Tiles
 
 HANG_SECONDS = 120.0
 _MOST_WORKERS = 8
@@ -19,8 +20,8 @@ class Track:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.dropped: dict[Tiles, str] = {}
-        # Only one process can hold a TPU.
-        self.count = 1 if device.implementation == "pallas" else min(_usable_cpus(), _MOST_WORKERS)
+        self.exclusive = TARGETS[device.implementation].exclusive
+        self.count = 1 if self.exclusive else min(_usable_cpus(), _MOST_WORKERS)
         self.hosts = [self._new_host() for _ in range(self.count)]
 
     def close(self) -> None:
@@ -43,7 +44,7 @@ class Track:
         waiting = iter(configs)
         threads = concurrent.futures.ThreadPoolExecutor(self.count + 1)
         try:
-            truth = threads.submit(Truth.of, self.work)
+            truth = threads.submit(Truth.of, case, self.work)
             admit = functools.partial(self._admit, case, waiting, truth.result, has_time)
             list(threads.map(admit, range(self.count)))
         finally:
@@ -70,9 +71,9 @@ class Track:
     ) -> None:
         for tiles in waiting:
             try:
-                fault = None
-                if isinstance(tiles, GpuTiles):
-                    fault = self.host(index).apply(resource_fault, self.device, case, tiles)
+                fault = self.host(index).apply(
+                    tiles.waste, self.device, direction_of(case), case.problem
+                )
                 fault = fault or self._parity_fault(tiles, index, truth)
                 if fault:
                     self.dropped[tiles] = fault
@@ -108,19 +109,11 @@ class Track:
         self.dropped[tiles] = describe(error)
 
     def _new_host(self) -> Any:
-        return Host() if self.device.implementation == "pallas" else Worker(timeout=HANG_SECONDS)
+        return Host() if self.exclusive else Worker(timeout=HANG_SECONDS)
 
 
-def resource_fault(device: Device, case: Case, tiles: GpuTiles) -> str | None:
-    """Why the assembler's counts rule these tiles out, if they do."""
-    from mamba_scan.backends.gpu import resources
-
-    # The bare scan is judged: options add a few registers to any tiles.
-    direction = "forward" if case.mode == "fwd" else "backward"
-    counts = resources.count(device, direction, tiles, case.shape, case.dtype)
-    if not counts.warps_per_scheduler:
-        return "does not fit on a multiprocessor"
-    return f"spills {counts.spills:.2f} values an update" if counts.spills else None
+def direction_of(case: Case) -> str:
+    return "forward" if case.mode == "fwd" else "backward"
 
 
 def _usable_cpus() -> int:

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from mamba_scan.models.gate import read_tokens
 
 from mamba_scan._files import MOST_BYTES, BadInput
 from mamba_scan.bench import Case, _records, collect, read_record
-from mamba_scan.models.gate import read_tokens
 from mamba_scan.tiles import Table
 from tests.support import cases, machines
 

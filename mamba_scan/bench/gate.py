@@ -1,9 +1,7 @@
 """The quality gate: does a faster path change what a model says?"""
 
 import functools
-import itertools
 import math
-import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -11,23 +9,16 @@ from typing import Any
 import jax
 import numpy as np
 
-from mamba_scan import compute_mamba_scan
-from mamba_scan._files import BadInput, read_bytes
-from mamba_scan.bench import (
-    Case,
-    Record,
-    Row,
-    Side,
-    SideLike,
-    collect,
-    device_lock,
-    new_record,
-    sha256,
-    with_progress,
-)
+from mamba_scan._files import BadInput
+from mamba_scan.bench import _calls
+from mamba_scan.bench._cases import Case, sha256
+from mamba_scan.bench._clock import device_lock
+from mamba_scan.bench._records import Record, Row, collect, new_record, with_progress
+from mamba_scan.bench._sides import Side, SideLike
 from mamba_scan.models import MambaLM
 
 WINDOWS, WINDOW = 5, 2048
+TOKENS = WINDOWS * WINDOW
 LIMITS = {
     # The largest mean KL divergence in nats, and the least top-1 agreement, of any window.
     "float32": (1e-6, 0.995),
@@ -58,14 +49,14 @@ def gate(
     The windows are the first 5 times 2,048 of `tokens`, or else seeded random ids. Returns a
     record whose `status` is "pass" or "fail".
     """
-    side, config = Side.of(candidate), model.config
+    config = model.config
     case = Case(1, WINDOW, config.channels, config.state_size, dtype=dtype)
+    side = Side.of(candidate, case.op)
+    reference = _function(Side.of("reference", case.op), case)
     scans = [
         _converted(lambda value: value.astype(dtype), _function(side, case)),
-        _converted(
-            lambda value: jax.lax.reduce_precision(value, *_ROUNDED_BITS[dtype]), _reference
-        ),
-        _reference,
+        _converted(lambda value: jax.lax.reduce_precision(value, *_ROUNDED_BITS[dtype]), reference),
+        reference,
     ]
     windows = _windows(tokens, config.vocab_size, seed)
     limits = {
@@ -73,7 +64,7 @@ def gate(
         "top1_agreement": LIMITS[dtype][1] if min_agreement is None else min_agreement,
     }
     source = "given" if tokens is not None else f"random, seed {seed}"
-    record = new_record("gate", model=name, dtype=dtype, tokens=source, limits=limits)
+    record = new_record("gate", op=case.op, model=name, dtype=dtype, tokens=source, limits=limits)
     record["config"] |= side.facts(case)
     record["status"] = "incomplete"
 
@@ -113,46 +104,22 @@ def _summary(rows: list[Row], metric: str) -> dict[str, float]:
     return {name: float(f([row[metric] for row in rows])) for name, f in statistics.items()}
 
 
-def read_tokens(path: Path) -> np.ndarray:
-    """The ids that the gate uses, from `.npy`, JSON, or text with spaces, lines or commas."""
-    is_array = path.suffix.lower() == ".npy"
-    data = b"" if is_array else read_bytes(path)
-    try:
-        if is_array:  # mapped, so that a corpus of any size will do
-            return np.array(np.load(path, mmap_mode="r").flat[: WINDOWS * WINDOW])
-        text = data.decode("utf-8-sig")
-    except (ValueError, EOFError, AttributeError) as error:
-        raise BadInput(f"{path} is neither UTF-8 text nor a .npy array: {error}") from None
-    ids = []
-    for word in itertools.islice(re.finditer(r"[^\s,;\[\]\"]+", text), WINDOWS * WINDOW):
-        if not (word[0].isdecimal() and len(word[0]) < 10):
-            line = len(text[: word.end()].splitlines())
-            raise BadInput(f"{path}, line {line}: {word[0][:20]!r} is not a token id.")
-        ids.append(int(word[0]))
-    return np.array(ids, np.int32)
-
-
 def _windows(tokens: np.ndarray | None, vocabulary: int, seed: int) -> np.ndarray:
-    needed = WINDOWS * WINDOW
-    ids = (
-        np.random.default_rng(seed).integers(vocabulary, size=needed) if tokens is None else tokens
-    )
-    ids = np.ravel(ids)[:needed]
-    if len(ids) < needed:
-        raise BadInput(f"there are {len(ids):,} tokens, and the gate needs {needed:,}.")
+    rng = np.random.default_rng(seed)
+    ids = np.ravel(rng.integers(vocabulary, size=TOKENS) if tokens is None else tokens)[:TOKENS]
+    if len(ids) < TOKENS:
+        raise BadInput(f"there are {len(ids):,} tokens, and the gate needs {TOKENS:,}.")
     if ids.dtype.kind not in "iu" or ids.min() < 0 or ids.max() >= vocabulary:
         raise BadInput(f"token ids must be integers from 0 to {vocabulary - 1} for this model.")
     return ids.astype(np.int32).reshape(WINDOWS, WINDOW)
-
-
-_reference = functools.partial(compute_mamba_scan, implementation="reference")
 
 
 def _function(side: Side, case: Case) -> Callable[..., Any]:
     if side.commit:
         raise BadInput("the gate cannot run a git revision; check that out instead.")
     target = side.target(case)
-    return functools.partial(compute_mamba_scan, **target) if isinstance(target, dict) else target
+    own = _calls.function(case.operator)
+    return functools.partial(own, **target) if isinstance(target, dict) else target
 
 
 def _converted(convert: Callable[[Any], Any], scan: Callable[..., Any]) -> Callable[..., Any]:
