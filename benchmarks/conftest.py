@@ -19,7 +19,7 @@ def measure(benchmark: Any) -> Callable[[str, Case], None]:
     def run(side: str, case: Case) -> None:
         work, entry = case.work(), Run(Side.of(side), case, Host())
         entry.host.load(work)
-        entry.prepare(Truth.of(work))
+        entry.prepare(Truth.of(case, work))
         assert entry.facts["correct"], entry.facts["error"]
         benchmark.group = f"{','.join(map(str, case.shape))} {case.mode} {case.dtype}"
         benchmark.extra_info.update(entry.facts)

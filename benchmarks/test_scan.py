@@ -5,7 +5,7 @@ from collections.abc import Callable
 import pytest
 
 from benchmarks import peers
-from mamba_scan.bench import OPTIONS, Case
+from mamba_scan.bench import Case, operator_named, options_of
 
 Measure = Callable[[str, Case], None]
 
@@ -35,7 +35,7 @@ def test_others(measure: Measure, shape: str, mode: str, dtype: str, side: str) 
     measure(f"benchmarks.peers:{side}" if side in peers.NAMES else side, case(shape, mode, dtype))
 
 
-@pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.parametrize("option", options_of(operator_named("mamba1")))
 @pytest.mark.parametrize("mode", ["fwd", "fwd_bwd"])
 def test_option(measure: Measure, mode: str, option: str) -> None:
     measure("default", Case(*MIDDLE, mode, options=(option,)))

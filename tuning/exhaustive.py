@@ -12,8 +12,9 @@ import sys
 import tempfile
 import time
 
+from mamba_scan import CpuTiles
 from mamba_scan.bench import ROUNDS, Case, Side, compare, print_record
-from mamba_scan.tiles import DIRECTIONS, CpuTiles, Key, TileConfig, Tiles, look_up
+from mamba_scan.tiles import DIRECTIONS, Key, TileConfig, Tiles, look_up
 from mamba_scan.tiles._tuned import store
 from mamba_scan.tune import tune
 from mamba_scan.tune._space import candidates
@@ -27,25 +28,26 @@ def main(folder: str) -> None:
     os.environ["MAMBA_SCAN_TUNING_DIR"] = folder
     found, problem = Side("numba", "numba").explain(CASES["forward"]), CASES["forward"].problem
     assert found and found.device and found.config
-    store(found.device, {Key.of(each, problem): CpuTiles(1, 4, 32) for each in DIRECTIONS})
+    store(CpuTiles, found.device, {Key.of(each, problem): CpuTiles(1, 4, 32) for each in DIRECTIONS})
 
     os.environ["NUMBA_CACHE_DIR"], start = f"{folder}/tuner", time.monotonic()
     print_record(tune([SHAPE], implementation="numba"))
     print(f"The tuner took {time.monotonic() - start:.0f} s.")
-    fresh = f"from mamba_scan.bench._sides import *; print(Side('').explain(Case(*{SHAPE})))"
+    fresh = f"from mamba_scan import CpuTiles
+from mamba_scan.bench._sides import *; print(Side('').explain(Case(*{SHAPE})))"
     subprocess.run([sys.executable, "-c", fresh], check=True)
 
     os.environ["NUMBA_CACHE_DIR"], start = f"{folder}/sweep", time.monotonic()
     best: dict[str, Tiles] = {}
     with contextlib.closing(Track(found.device)) as track:
         for direction, case in CASES.items():
-            every = candidates(found.device, direction, problem)
+            every = candidates(CpuTiles, found.device, direction, problem)
             configs = {tiles: found.config.with_part(direction, tiles) for tiles in every}
             samples = track.race(track.enter(case, configs, lambda: True), ROUNDS)
             medians = {tiles: statistics.median(values) for tiles, values in samples.items()}
             best[direction] = min(medians, key=medians.__getitem__)
     print(f"The sweep took {time.monotonic() - start:.0f} s.")
-    tuned, _ = look_up(found.device, problem)
+    tuned, _ = look_up(CpuTiles, found.device, problem)
     print_record(compare(TileConfig("numba", **best), tuned, CASES.values(), rounds=40))
 
 

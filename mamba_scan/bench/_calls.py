@@ -35,7 +35,7 @@ def arrays_and_switches(given: Keywords) -> tuple[Keywords, Keywords]:
 def is_per_step(op: Operator, name: str, value: np.ndarray) -> bool:
     if not jnp.issubdtype(value.dtype, jnp.floating):
         return True
-    return "l" in op.axes.get(name, "") and value.ndim > 1  # some may be given as a weight instead
+    return value.ndim > 1 and name not in (*op.weights, "initial_state")
 
 
 def result_types(op: Operator, given: Keywords) -> dict[str, jax.ShapeDtypeStruct]:

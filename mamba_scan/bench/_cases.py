@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import psutil
@@ -142,6 +143,16 @@ class Case:
             "switches": switches,
             "types": {name: kind.dtype for name, kind in types.items()},
         }
+
+    def outline(self) -> dict[str, Any]:
+        """The keywords of the call over a sequence, with shapes and types in place of arrays."""
+        given = samples.draw(self.operator, (1, 1, *self.shape[2:]), self.options, self.dtype)
+        for name, value in _calls.arrays_and_switches(given)[0].items():
+            lead: Shape = (self.batch,) if name == "initial_state" else ()
+            if _calls.is_per_step(self.operator, name, value):
+                lead = self.batch, self.seq
+            given[name] = jax.ShapeDtypeStruct((*lead, *value.shape[len(lead) :]), value.dtype)
+        return given
 
     def refusal(self) -> str | None:
         """Why even the inputs, their results and the float64 results cannot fit, if so."""

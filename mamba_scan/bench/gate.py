@@ -15,7 +15,8 @@ from mamba_scan.bench._cases import Case, sha256
 from mamba_scan.bench._clock import device_lock
 from mamba_scan.bench._records import Record, Row, collect, new_record, with_progress
 from mamba_scan.bench._sides import Side, SideLike
-from mamba_scan.models import MambaLM
+from mamba_scan.models import MambaConfig, MambaLM
+from mamba_scan.models._config import Config
 
 WINDOWS, WINDOW = 5, 2048
 TOKENS = WINDOWS * WINDOW
@@ -50,7 +51,7 @@ def gate(
     record whose `status` is "pass" or "fail".
     """
     config = model.config
-    case = Case(1, WINDOW, config.channels, config.state_size, dtype=dtype)
+    case = _case(config, dtype)
     side = Side.of(candidate, case.op)
     reference = _function(Side.of("reference", case.op), case)
     scans = [
@@ -97,6 +98,14 @@ def gate(
 
     with device_lock():
         return collect(record, rows(), out, [side.table_path])
+
+
+def _case(config: Config, dtype: str) -> Case:
+    """The scan of one window in one layer."""
+    if isinstance(config, MambaConfig):
+        return Case(1, WINDOW, config.channels, config.state_size, dtype=dtype)
+    shape = 1, WINDOW, config.heads, config.head_dim, config.state_size
+    return Case.of("mamba2", shape, dtype=dtype)
 
 
 def _summary(rows: list[Row], metric: str) -> dict[str, float]:

@@ -12,7 +12,7 @@ def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument(
         "--against",
         metavar="SIDE",
-        help="compare with this side, and fail unless every bit matches",
+        help="fail unless every bit matches this side's",
     )
     add_cases(parser)
     add_out(parser)

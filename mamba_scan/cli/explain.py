@@ -2,9 +2,10 @@
 
 from argparse import ArgumentParser, Namespace
 
+from mamba_scan import explain
 from mamba_scan._files import BadInput
 from mamba_scan.cli._arguments import add_cases, cases
-from mamba_scan.core.choice import IMPLEMENTATIONS, PLATFORMS, Request, choose, lowering_platform
+from mamba_scan.core.choice import IMPLEMENTATIONS, PLATFORMS
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -14,12 +15,10 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(options: Namespace) -> int:
-    request, platform = Request(options.implementation), lowering_platform(options.device)
+    settings = {name: getattr(options, name) for name in ("op", "implementation", "device")}
     for case in cases(options, ["fwd"]):
         try:
-            found = choose(case.operator, request, case.problem, platform)
-            if found.config:
-                found.tiles("forward", case.problem)
+            found = explain(**case.outline(), **settings)
         except ValueError as error:
             raise BadInput(str(error)) from None
         print(f"{case.op} at {','.join(map(str, case.shape))} in {case.dtype}\n{found}\n")

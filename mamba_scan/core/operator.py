@@ -140,6 +140,8 @@ class Operator:
     """Of a real model's layer."""
     ragged_shape: Shape
     """Small, with no size a multiple of a tile's, and longer than a chunk."""
+    extra_epsilons: tuple[int, int] = (0, 0)
+    """What its products may add to the error of outputs and of gradients, where `x` has 16 bits."""
 
     def __repr__(self) -> str:
         return self.name

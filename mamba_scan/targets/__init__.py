@@ -18,6 +18,11 @@ class Target(NamedTuple):
     """Whether its kernels are compared with `xla` before they become a new device's default."""
     in_process: bool = False
     """Whether a compiled program only names its kernels, which each process must then load."""
+    exclusive: bool = False
+    """Whether only one process at a time can hold the device."""
+    linear_in_length: bool = False
+    """Whether time is proportional to L, so that a short sequence ranks tiles as any other."""
+    usual_dtype: str = "bfloat16"
 
     def load(self) -> ModuleType:
         return importlib.import_module(f"{__name__}.{self.package}")
@@ -25,7 +30,9 @@ class Target(NamedTuple):
 
 TARGETS = {
     "triton": Target("gpu", default_on="cuda", needs_proof=True),
-    "pallas": Target("tpu"),
-    "numba": Target("cpu", default_on="cpu", in_process=True),
+    "pallas": Target("tpu", exclusive=True),
+    "numba": Target(
+        "cpu", default_on="cpu", in_process=True, linear_in_length=True, usual_dtype="float32"
+    ),
 }
 """By the name of the implementation."""

@@ -12,6 +12,8 @@ def test_a_pass(command):
     status, text, record = command("check --shape 2,33,17,3 --option mask")
     arrays = record["results"][0]["arrays"]
     assert (status, record["status"]) == (0, "pass") and "pass" in text
+    assert "numba" in text and "5.0e-05" in text and "different elements" not in text
+    assert "Checking 1 of 1" in text
     assert arrays.keys() == {"y", "state", "dx", "da", "db", "dc", "ddelta", "dd"}
     y = arrays["y"]
     assert 0 < y["mean_abs"] < y["max_abs"] < 1e-5
@@ -51,7 +53,8 @@ def test_a_function_that_returns_only_y_passes(command):
 
 
 def test_the_work_sets_the_limit():
-    truth = Truth.of(Case(1, 4, 4, 2, dtype="bfloat16").work())
+    case = Case(1, 4, 4, 2, dtype="bfloat16")
+    truth = Truth.of(case, case.work())
     y = truth.arrays["y"]
     assert truth.fault({"y": (1.002 * y).astype("float32")}) is None
     assert "off by 1.0e-02" in truth.fault({"y": (1.01 * y).astype("float32")})
@@ -67,7 +70,8 @@ def test_bit_for_bit(command):
     status, _, record = command(line, "numba@1,8,8")
     y = record["results"][0]["arrays"]["y"]
     assert (status, y["equal"], y["max_abs"], y["sha256"]) == (0, True, 0, y["reference_sha256"])
-    assert command(line, "xla")[0] == 1
+    status, text, _ = command(line, "xla")
+    assert status == 1 and "different elements" in text
 
 
 def test_default_cases_lie_around_the_edges_of_the_tiles_in_use():

@@ -22,7 +22,7 @@ def test_the_record(command):
     )
     old = json.loads((machines.ROOT / "tests/data/rtx3090-ab.json").read_bytes())
     (row,) = record["results"]
-    assert (status, record["schema_version"], record["config"]["note"]) == (0, 1, "hello")
+    assert (status, record["schema_version"], record["config"]["note"]) == (0, 2, "hello")
     assert record["device"].keys() >= old["device"].keys()
     assert record["config"].keys() >= old["config"].keys()
     assert row.keys() >= old["results"][0].keys()
@@ -70,7 +70,11 @@ def test_a_side_of_a_narrower_type_is_wrong(command):
 @pytest.mark.parametrize(("after_ms", "status"), [(1.05, 0), (1.2, 1)])
 def test_a_regression_limit(command, monkeypatch, after_ms, status):
     def sample(host, key):
-        return after_ms if "mamba_scan_forward" in host.programs[key].compiled.as_text() else 1.0
+        return (
+            after_ms
+            if 'custom_call_target="mamba_scan' in host.programs[key].compiled.as_text()
+            else 1.0
+        )
 
     monkeypatch.setattr("mamba_scan.bench._host.Host.sample", sample)
     assert command(f"{SMALL} --after numba --max-regression 10%")[0] == status
@@ -85,7 +89,9 @@ def test_kernel_time_is_kept_beside_wall_time(command, monkeypatch):
 
 def test_a_matrix_of_sides_with_tiles_and_a_table(command, tmp_path):
     tiles, path = CpuTiles(1, 4, 4), tmp_path / "table.json"
-    path.write_text(Table("numba", "any", "tuned", {Key("forward", "float32", 2): tiles}).to_json())
+    path.write_text(
+        Table(CpuTiles, "any", "tuned", {Key("forward", "float32", 2): tiles}, 1).to_json()
+    )
     status, text, record = command(
         f"{SMALL} --rounds 2 --after numba@2,8,8/1,8,8 --after", f"numba@{path}"
     )
@@ -122,7 +128,7 @@ def test_captured_inputs(command, tmp_path):
     status, _, record = command("bench --mode fwd --rounds 1 --inputs", tmp_path / "layer.npz")
     (row,) = record["results"]
     assert (status, row["seq"], row["dtype"]) == (0, 9, "bfloat16")
-    assert row["options"] == ["z", "mask", "delta_softplus"]
+    assert row["options"] == ["z", "delta_softplus", "mask"]
 
     np.savez(tmp_path / "layer.npz", **arrays | {"a": arrays["a"].T})
     status, text, _ = command("bench --inputs", tmp_path / "layer.npz")
@@ -156,8 +162,10 @@ def test_ctrl_c_keeps_the_finished_rows(command):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ("--shape 1,2,3", "not four positive integers"),
-        ("--shape 1,0,3,4", "not four positive integers"),
+        ("--shape 1,2,3", "mamba1 takes positive integers B,L,D,S"),
+        ("--op mamba2 --shape 1,2,3,4", "B,L,H,P,S"),
+        ("--option slots --option segment_ids", "exclude each other"),
+        ("--shape 1,0,3,4", "not positive integers"),
         ("--rounds 0", "rounds is 0"),
         ("--after fast", "'fast' is unknown"),
         ("--after no.such:thing", "cannot be imported"),

@@ -10,10 +10,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from mamba_scan.models.gate import read_tokens
 
 from mamba_scan._files import MOST_BYTES, BadInput
-from mamba_scan.bench import Case, _records, collect, read_record
+from mamba_scan.bench import Case, _records, collect, read_record, read_tokens
 from mamba_scan.tiles import Table
 from tests.support import cases, machines
 
@@ -93,7 +92,9 @@ def test_a_reader_that_leaves_does_not_change_the_status():
     assert subprocess.run([sys.executable, *line.split()], **options).returncode == 0
 
 
-@pytest.mark.parametrize("read", [read_record, Table.read, read_tokens])
+@pytest.mark.parametrize(
+    "read", [read_record, lambda path: Table.read(path, []), lambda path: read_tokens(path, 9)]
+)
 def test_a_huge_file_is_refused(tmp_path, read):
     with (tmp_path / "huge").open("wb") as file:
         file.truncate(100 * MOST_BYTES)
@@ -109,12 +110,12 @@ def test_too_many_rows_are_refused(tmp_path):
 
 def test_only_the_start_of_a_huge_token_array_is_read(tmp_path):
     np.lib.format.open_memmap(tmp_path / "ids.npy", "w+", "uint16", (1 << 32,))[:2] = 7, 8
-    ids = read_tokens(tmp_path / "ids.npy")
+    ids = read_tokens(tmp_path / "ids.npy", 10_240)
     assert (len(ids), *ids[:3]) == (10_240, 7, 8, 0)
 
 
 def test_captured_inputs_are_measured_before_they_are_unpacked(tmp_path, monkeypatch):
-    monkeypatch.setattr("mamba_scan.bench._cases.MOST_INPUT_BYTES", 100_000)
+    monkeypatch.setattr("mamba_scan.bench._calls.MOST_INPUT_BYTES", 100_000)
     np.savez_compressed(tmp_path / "call.npz", x=np.zeros(100_000))
     with pytest.raises(BadInput, match="limit here is 100,000"):
         Case.captured(tmp_path / "call.npz")

@@ -17,7 +17,8 @@ def test_a_record_with_medians_only(command):
     status, text = report(command, MEDIANS_ONLY, "--markdown")
     assert status == 0 and "RTX 3090" in text
     assert (
-        "| 4,2048,512,64 | fwd | 26.73 | 0.98 | 27.28 | none: IQRs apart, too few rounds |" in text
+        "| mamba1 | 4,2048,512,64 | fwd | 26.73 | 0.98 | 27.28 | none: IQRs apart, too few rounds |"
+        in text
     )
 
 

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from mamba_scan.models.gate import _mean_kl, read_tokens
+from mamba_scan.bench import read_tokens
+from mamba_scan.bench.gate import _mean_kl
 
 
 def test_the_kernels_pass(command, save):
@@ -45,8 +46,10 @@ def test_a_narrow_type_with_the_users_tokens(command, save, tmp_path):
         ("1 2 3", "3 tokens, and the gate needs 10,240"),
         ("50 " * 10240, "0 to 49"),
         ("1\n2 cat", "line 2: 'cat'"),
+        ("7 1.000", "line 1: '1.000'"),
+        (",0\n0,17\n1,42", "header and row numbers"),
     ],
-    ids=["few", "large", "words"],
+    ids=["few", "large", "words", "ambiguous", "indexed"],
 )
 def test_bad_tokens(command, save, tmp_path, text, message):
     (tmp_path / "ids.txt").write_text(text)
@@ -55,11 +58,18 @@ def test_bad_tokens(command, save, tmp_path, text, message):
 
 
 @pytest.mark.parametrize(
-    "text", ["1 2 30", "\ufeff1\r\n2\r\n\r\n30\r\n", "[[1, 2], [30]]", '"1";"2";"30"']
+    "text",
+    [
+        "1 2 30",
+        "\ufeff1\r\n2\r\n\r\n30\r\n",
+        "[[1, 2], [30]]",
+        '"1";"2";"30"',
+        "1.0 2.000e+00 3E+01",
+    ],
 )
 def test_tokens_as_people_save_them(tmp_path, text):
     (tmp_path / "ids").write_text(text, "utf-8")
-    assert read_tokens(tmp_path / "ids").tolist() == [1, 2, 30]
+    assert read_tokens(tmp_path / "ids", 9).tolist() == [1, 2, 30]
 
 
 def test_the_divergence_is_from_the_reference():

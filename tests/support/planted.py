@@ -6,11 +6,8 @@ import time
 
 import jax
 import jax.numpy as jnp
-from mamba_scan._checks import canonical
-from mamba_scan._operands import Mode, state_or_zero
-from mamba_scan.backends import reference
 
-from mamba_scan import compute_mamba_scan
+from mamba_scan import compute_mamba2_scan, compute_mamba_scan, mamba_step
 
 
 def dropped_carry(x, a, b, c, delta, d, **options):
@@ -38,14 +35,20 @@ def float16_output(*arrays):
 
 
 def bfloat16_state(x, a, b, c, delta, d, z, delta_bias, delta_softplus, **_):
-    v, _ = canonical(dict(x=x, a=a, b=b, c=c, delta=delta, d=d, z=z, delta_bias=delta_bias))
+    options = dict(delta_bias=delta_bias, delta_softplus=delta_softplus, implementation="reference")
 
     def step(h, now):
-        h, y = reference.step(v, Mode(delta_softplus), h, now)
+        x, b, c, delta, z = now
+        y, h = mamba_step(h, x, a, b, c, delta, d, z=z, **options)
         return jax.lax.reduce_precision(h, 8, 7), y
 
-    state, y = jax.lax.scan(step, state_or_zero(v, None), reference.time_major(v))
+    steps = [value.swapaxes(0, 1) for value in (x, b, c, delta, z)]
+    state, y = jax.lax.scan(step, jnp.zeros((len(x), *a.shape)), steps)
     return y.swapaxes(0, 1), state
+
+
+def mamba2_without_limit(*arrays, delta_limit=None, **options):
+    return compute_mamba2_scan(*arrays, **options)
 
 
 def fails_when_long(x, *rest):

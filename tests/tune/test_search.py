@@ -6,13 +6,11 @@ from dataclasses import astuple
 import numpy as np
 import pytest
 
-from mamba_scan import GpuTiles
-from mamba_scan._operands import Problem
-from mamba_scan.bench import ROUNDS, Case, interleave
-from mamba_scan.tiles import DIRECTIONS, Key, fit, misfit
+from mamba_scan import GpuTiles, TpuTiles
+from mamba_scan.bench import ROUNDS, interleave
+from mamba_scan.tiles import DIRECTIONS, Key, Problem
 from mamba_scan.tune._search import halve
-from mamba_scan.tune._space import candidates, default_shapes
-from mamba_scan.tune._track import resource_fault
+from mamba_scan.tune._space import candidates
 from tests.support.emulation import imaginary_gpu, imaginary_tpu
 
 GPU, PROBLEM = imaginary_gpu(90), Problem(8, 2048, 1536, 64, "bfloat16")
@@ -21,7 +19,11 @@ GPU, PROBLEM = imaginary_gpu(90), Problem(8, 2048, 1536, 64, "bfloat16")
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("seed", range(5))
 def test_halving_finds_a_hidden_best_with_a_fraction_of_the_samples(direction, seed):
-    field, rng, taken = list(candidates(GPU, direction, PROBLEM)), np.random.default_rng(seed), []
+    field, rng, taken = (
+        list(candidates(GpuTiles, GPU, direction, PROBLEM)),
+        np.random.default_rng(seed),
+        [],
+    )
     best = field[rng.integers(len(field))]
     broken = set(field[::7]) - {best}
 
@@ -60,21 +62,22 @@ def test_out_of_time_it_decides_on_what_it_has():
 
 @pytest.mark.parametrize("device", [GPU, imaginary_gpu(86), imaginary_tpu()], ids=lambda d: d.kind)
 def test_the_default_shapes_have_candidates_that_fit(device):
-    problems = [Problem(*shape) for shape in default_shapes(device)]
+    kind = GpuTiles if device.implementation == "triton" else TpuTiles
+    problems = [Problem(*shape) for shape in kind.tuning_shapes()]
     keys = {Key.of("forward", problem) for problem in problems}
     assert {key.states for key in keys} == {4, 8, 16, 32, 64, 128, 256}
     assert len(keys) == 14
     for problem in problems:
-        found = candidates(device, "backward", problem)
+        found = candidates(kind, device, "backward", problem)
         assert len(found) >= 4
         for tiles, entry in found.items():
-            assert fit(entry, device, "backward", problem) == tiles
-            assert not misfit(entry, device, "backward", problem.states)
+            assert entry.fit(device, "backward", problem) == tiles
+            assert not entry.misfit(device, "backward", problem)
 
 
 @pytest.mark.gpu
 def test_tiles_that_spill_are_pruned():
     pytest.importorskip("triton")
-    case = Case(8, 2048, 1536, 16, "bwd", "bfloat16")
-    assert resource_fault(GPU, case, GpuTiles(16, 32, 4, 2, 4)) is None
-    assert "spills" in resource_fault(GPU, case, GpuTiles(16, 32, 4, 4, 8))
+    call = GPU, "backward", Problem(8, 2048, 1536, 16, "bfloat16")
+    assert GpuTiles(16, 32, 4, 2, 4).waste(*call) is None
+    assert "spills" in GpuTiles(16, 32, 4, 4, 8).waste(*call)

@@ -9,10 +9,9 @@ import jax
 import pytest
 
 from mamba_scan import CpuTiles, explain
-from mamba_scan._operands import Problem
-from mamba_scan.backends import cpu
 from mamba_scan.bench._worker import Worker
-from mamba_scan.tiles import Key, Table
+from mamba_scan.targets import cpu
+from mamba_scan.tiles import Key, Problem, Table
 from mamba_scan.tiles._tuned import store, tuned_path
 from mamba_scan.tune import _track, _tune
 from tests.support import cases, machines
@@ -32,7 +31,7 @@ KEYS = [Key.of(direction, PROBLEM) for direction in ("forward", "backward")]
 @pytest.fixture
 def arrange(command, monkeypatch):
     def arrange(milliseconds, faulty=()):
-        def candidates(device, direction, problem):
+        def candidates(kind, device, direction, problem):
             return {
                 tiles: tiles
                 for tiles in (*(faulty if direction == "forward" else ()), *milliseconds)
@@ -57,13 +56,13 @@ def arrange(command, monkeypatch):
         monkeypatch.setattr(_tune, "candidates", candidates)
         monkeypatch.setattr(_track.Track, "target", target)
         monkeypatch.setattr(Worker, "_call", call)
-        store(cpu.probe(), dict.fromkeys(KEYS, PRESENT))
+        store(CpuTiles, cpu.probe(), dict.fromkeys(KEYS, PRESENT))
 
     return arrange
 
 
 def table():
-    return Table.read(tuned_path(cpu.probe())).entries
+    return Table.read(tuned_path(CpuTiles, cpu.probe()), [CpuTiles]).entries
 
 
 def test_the_best_is_stored_and_faulty_candidates_fail_alone(arrange, command):
@@ -71,7 +70,9 @@ def test_the_best_is_stored_and_faulty_candidates_fail_alone(arrange, command):
     status, text, record = command(LINE)
     assert (status, table()) == (0, dict.fromkeys(KEYS, BEST))
     assert (
-        str(tuned_path(cpu.probe())) in text and "Remove that file" in text and "replaced" in text
+        str(tuned_path(CpuTiles, cpu.probe())) in text
+        and "Remove that file" in text
+        and "replaced" in text
     )
     forward, _ = record["results"]
     assert (forward["speedup"], forward["verdict"], forward["tuning"]["timed"]) == (3, "faster", 3)
@@ -92,8 +93,8 @@ def test_tiles_are_kept_unless_beaten_and_an_interruption_loses_no_decision(
     arrange, command, monkeypatch
 ):
     arrange({PRESENT: 1.0, GOOD: 1.0})
-    tuned_path(cpu.probe()).unlink()
-    store(cpu.probe(), {key._replace(fill=None): PRESENT for key in KEYS})
+    tuned_path(CpuTiles, cpu.probe()).unlink()
+    store(CpuTiles, cpu.probe(), {key._replace(fill=None): PRESENT for key in KEYS})
     real = _tune._Job._search
 
     def search(job, *arguments):
@@ -128,7 +129,7 @@ def test_two_users_share_a_folder(mode, monkeypatch):
         import jax, os, tempfile
         from mamba_scan.bench import device_lock
         from mamba_scan import CpuTiles
-        from mamba_scan.backends import cpu
+        from mamba_scan.targets import cpu
         from mamba_scan.tiles import Key, store
         device = cpu.probe()
         jax.devices()
@@ -138,7 +139,7 @@ def test_two_users_share_a_folder(mode, monkeypatch):
         for user, states in ((4001, 2), (4002, 4), (4001, 8)):
             os.setresgid(user, user, 0), os.setresuid(user, user, 0)
             with device_lock():
-                store(device, {Key("forward", "float32", states): CpuTiles(1, 8, 8)})
+                store(CpuTiles, device, {Key("forward", "float32", states): CpuTiles(1, 8, 8)})
             os.setresuid(0, 0, 0)
     """
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
@@ -150,7 +151,7 @@ def test_two_users_share_a_folder(mode, monkeypatch):
 
 
 def test_an_unreadable_table_stops_the_tuner_at_once(command):
-    path = tuned_path(cpu.probe())
+    path = tuned_path(CpuTiles, cpu.probe())
     path.parent.mkdir()
     path.write_text("{ my notes")
     with pytest.warns(UserWarning, match="shipped tiles"):

@@ -47,4 +47,5 @@ MAMBA2 = Operator(
     draw=samples.draw,
     usual_shape=(1, 2048, 24, 64, 128),
     ragged_shape=(2, 141, 6, 10, 12),
+    extra_epsilons=(2, 4),
 )
