@@ -28,13 +28,14 @@ def main(folder: str) -> None:
     os.environ["MAMBA_SCAN_TUNING_DIR"] = folder
     found, problem = Side("numba", "numba").explain(CASES["forward"]), CASES["forward"].problem
     assert found and found.device and found.config
-    store(CpuTiles, found.device, {Key.of(each, problem): CpuTiles(1, 4, 32) for each in DIRECTIONS})
+    store(
+        CpuTiles, found.device, {Key.of(each, problem): CpuTiles(1, 4, 32) for each in DIRECTIONS}
+    )
 
     os.environ["NUMBA_CACHE_DIR"], start = f"{folder}/tuner", time.monotonic()
     print_record(tune([SHAPE], implementation="numba"))
     print(f"The tuner took {time.monotonic() - start:.0f} s.")
-    fresh = f"from mamba_scan import CpuTiles
-from mamba_scan.bench._sides import *; print(Side('').explain(Case(*{SHAPE})))"
+    fresh = f"from mamba_scan.bench._sides import *; print(Side('').explain(Case(*{SHAPE})))"
     subprocess.run([sys.executable, "-c", fresh], check=True)
 
     os.environ["NUMBA_CACHE_DIR"], start = f"{folder}/sweep", time.monotonic()
