@@ -31,7 +31,7 @@ $(VENV)/.demo: pyproject.toml $(VENV)/.uv
 # With no GPU, JAX's CUDA plugin is enough to lower for one; CUDA's own libraries are not needed.
 $(VENV)/.dev: pyproject.toml $(VENV)/.uv
 	$(INSTALL) --editable '.[dev$(if $(CUDA),$(COMMA)cuda)]'
-	if [ -z "$(CUDA)" ] && $(RUN) -m uv pip show --quiet --python $(RUN) jax-triton; then \
+	if [ -z "$(CUDA)" ] && [ "$$(uname)" = Linux ]; then \
 	    version=$$($(RUN) -c 'import jax; print(jax.__version__)'); \
 	    $(INSTALL) --no-deps jax-cuda13-plugin==$$version jax-cuda13-pjrt==$$version; \
 	fi

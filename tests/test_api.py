@@ -119,6 +119,18 @@ def test_explain():
         explain(**ARRAYS, revers=True)
 
 
+@pytest.mark.parametrize("device", ["H100", "sm_90", "CPU", "", 0])
+def test_explain_refuses_what_is_no_platform(device):
+    with pytest.raises(ValueError, match=r"device is .*'cpu', 'cuda', 'rocm', 'tpu', 'gpu'"):
+        explain(**ARRAYS, device=device)
+
+
+def test_a_traced_flag_to_a_step_is_named():
+    step = jax.jit(mamba_step)
+    with pytest.raises(TypeError, match=r"^delta_softplus is a.*static"):
+        step(ones(2, 3, 12), **cases.at(cases.draw((2, 1, 12, 3)), 0), delta_softplus=True)
+
+
 def test_a_config_reaches_the_kernel():
     def lowered(config):
         return jax.jit(lambda v: compute_mamba_scan(**v, config=config)).lower(ARRAYS).as_text()

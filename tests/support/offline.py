@@ -40,7 +40,9 @@ def oldest_cuda():
 @functools.cache
 def _devices(count):
     jax.devices()
-    found = topologies.get_topology_desc("h100", "cuda", target_config=_H100, topology=f"1x1x{count}")
+    found = topologies.get_topology_desc(
+        "h100", "cuda", target_config=_H100, topology=f"1x1x{count}"
+    )
     return found.devices
 
 

@@ -9,7 +9,7 @@ import jax
 
 def kernels(program):
     """The CPU kernels in a compiled program, sorted."""
-    return sorted(re.findall(r'custom_call_target="mamba_scan_([a-z]+)_', program.as_text()))
+    return sorted(re.findall(r'custom_call_target="mamba_scan_(\w+)_', program.as_text()))
 
 
 def kernel_inputs(program):
@@ -29,21 +29,24 @@ def lower_for_cuda(function, *arguments):
     return jax.jit(function).trace(*arguments).lower(lowering_platforms=("cuda",))
 
 
-def launched_ptx(lowered):
-    """The PTX that each Triton launch of a lowered program hands to the driver."""
-
+def triton_calls(lowered):
     def walk(operation):
         for child in (op.operation for region in operation.regions for b in region for op in b):
             if child.name.endswith("custom_call") and "triton" in str(
                 child.attributes["call_target_name"]
             ):
-                call = zlib.decompress(
-                    child.attributes["mhlo.backend_config"]["opaque"].value_bytes
-                )
-                yield re.search(rb"\.version.*?End function\s+}\n", call, re.DOTALL)[0].decode()
+                yield child
             yield from walk(child)
 
     return list(walk(lowered.compiler_ir().operation))
+
+
+def launched_ptx(lowered):
+    """The PTX that each Triton launch of a lowered program hands to the driver."""
+    configs = (call.attributes["mhlo.backend_config"] for call in triton_calls(lowered))
+    messages = (zlib.decompress(config["opaque"].value_bytes) for config in configs)
+    kernel = re.compile(rb"\.version.*?End function\s+}\n", re.DOTALL)
+    return [kernel.search(message)[0].decode() for message in messages]
 
 
 def gpu_kernels(lowered):

@@ -1,6 +1,7 @@
 """What JAX hands to a GPU, seen by lowering for one."""
 
-import sys
+import re
+import zlib
 from importlib import metadata
 
 import jax
@@ -9,13 +10,17 @@ import pytest
 import triton
 import triton.language as tl
 
-from mamba_scan import backends, compute_mamba_scan, explain, mamba_step
-from mamba_scan.targets.gpu import resources
-from tests.support import cases, machines, programs
+from mamba_scan import compute_mamba_scan, explain
+from mamba_scan.core import choice
+from mamba_scan.ops.mamba1.gpu import counts
+from mamba_scan.targets.gpu import launch, resources, runtime
+from tests.support import cases, machines, offline, operators, programs
 from tests.support.emulation import emulated_gpu, offline_gpu
 from tests.support.ptx.syntax import without_debug_information
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, machines.needs_cuda_lowering]
+
+ARRAYS = cases.draw((1, 5, 16, 2))
 
 
 def gradient(arrays, implementation=None):
@@ -24,7 +29,6 @@ def gradient(arrays, implementation=None):
     )(arrays)
 
 
-@machines.needs_cuda_lowering
 @pytest.mark.parametrize(
     ("shape", "kernels"),
     [
@@ -34,7 +38,7 @@ def gradient(arrays, implementation=None):
     ids=["whole", "split"],
 )
 def test_the_launched_ptx_is_the_ptx_that_is_emulated_and_counted(shape, kernels):
-    v = resources.abstract_operands(shape, "bfloat16")
+    v = counts.abstract_operands(shape, "bfloat16")
     arrays = {name: getattr(v, name) for name in ("x", "b", "c", "delta", "d")}
     arrays["a"] = jax.ShapeDtypeStruct(v.a.shape[1:], v.a.dtype)
     with offline_gpu(90):
@@ -53,37 +57,87 @@ def test_the_launched_ptx_is_the_ptx_that_is_emulated_and_counted(shape, kernels
     }
 
 
-@machines.needs_cuda_lowering
-def test_a_step_aliases_its_state():
-    arrays = cases.at(cases.draw((4, 1, 64, 16)), 0)
-    with offline_gpu(90):
-        lowered = programs.lower_for_cuda(
-            lambda s, v: mamba_step(s, **v), jnp.ones((4, 16, 64)), arrays
-        )
-    assert programs.gpu_kernels(lowered) == ["forward"]
-    assert "output_tuple_indices = [1], operand_index = 6" in lowered.as_text()
-
-
 @triton.jit
-def double(x, y):
-    tl.store(y + tl.arange(0, 128), 2 * tl.load(x + tl.arange(0, 128)))
+def scale(x, total, factor, y, plan: tl.constexpr):
+    at = tl.program_id(0) * plan + tl.arange(0, plan)
+    tl.store(y + at, tl.sum(tl.load(x + at)[:, None] * tl.load(total + at)[None, :], 0) * factor)
 
 
-@machines.needs_cuda_lowering
-def test_other_kernels_keep_the_passes_of_plain_triton():
-    from mamba_scan.ops.mamba1.gpu.jax_launch import jax_triton
+def fields(message):
+    """A protocol buffer's fields in order, as (number, integer or bytes)."""
 
-    def call(x):
-        return jax_triton.triton_call(x, kernel=double, out_type=x, grid=1, compute_capability=90)
+    def varint():
+        nonlocal at
+        value = shift = 0
+        while True:
+            byte, at = message[at], at + 1
+            value, shift = value | (byte & 127) << shift, shift + 7
+            if byte < 128:
+                return value
 
-    primitive = jax.extend.core.Primitive("double")  # jax-triton cannot be jitted on JAX 0.12
-    primitive.def_abstract_eval(lambda x: x)
-    jax.interpreters.mlir.register_lowering(primitive, jax.interpreters.mlir.lower_fun(call, False))
-    (ptx,) = programs.launched_ptx(programs.lower_for_cuda(primitive.bind, jnp.ones(128)))
-    assert ".entry double" in ptx
+    at, found = 0, []
+    while at < len(message):
+        number, wire_type = divmod(varint(), 8)
+        value = varint()
+        if wire_type == 2:
+            value, at = message[at : at + value], at + value
+        found.append((number, value))
+    return found
 
 
-ARRAYS = cases.draw((1, 5, 16, 2))
+def test_our_call_matches_that_of_jax_triton_field_for_field(monkeypatch):
+    # Without this constant, which Triton 3.6 lacks, jax-triton stubs out its NVIDIA back end.
+    monkeypatch.setattr(triton.backends.nvidia.driver, "TMA_TF32", 11, raising=False)
+    jax_triton = pytest.importorskip("jax_triton")
+    kind = jax.ShapeDtypeStruct((384,), "float32")
+
+    def theirs(x):
+        options = {"num_warps": 2, "ptx_version": 80, "enable_fp_fusion": True}
+        settings = {"grid": 3, "compute_capability": 90, "backend_options": options}
+        return jax_triton.triton_call(
+            x, x, 7, plan=128, kernel=scale, name="scale", out_type=kind, **settings
+        )
+
+    def ours(x):
+        call = launch.Launch(scale, 128, 3, 2, {"factor": 7}, {"x": x, "total": x}, {"y": kind})
+        return launch.custom_call(call, 90)["y"]
+
+    def described(function):
+        primitive = jax.extend.core.Primitive("scale")  # jax-triton cannot be jitted on JAX 0.12
+        primitive.def_abstract_eval(lambda x: x)
+        rule = jax.interpreters.mlir.lower_fun(function, False)
+        jax.interpreters.mlir.register_lowering(primitive, rule)
+        lowered = programs.lower_for_cuda(primitive.bind, jnp.ones(384))
+        (operation,) = programs.triton_calls(lowered)
+        opaque = operation.attributes["mhlo.backend_config"]["opaque"].value_bytes
+        (_, call), *names = fields(zlib.decompress(opaque))
+        (_, kernel), *grid_and_parameters = fields(call)
+        kernel = [
+            (number, without_debug_information(v.decode()) if b".version" in v else v)
+            if isinstance(v, bytes)
+            else (number, v)
+            for number, v in fields(kernel)
+            if not (isinstance(v, bytes) and b"tt.func" in v)  # source, which only a log shows
+        ]
+        attributes = {n: str(operation.attributes[n]) for n in operation.attributes}
+        del attributes["mhlo.backend_config"]
+        return names, grid_and_parameters, kernel, attributes
+
+    assert described(ours) == described(theirs)
+
+
+@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.slow), 90])
+@operators.each
+def test_the_oldest_cuda_that_jax_allows_assembles_the_kernels(op, capability):
+    arrays, function = operators.draw(op, options=operators.everything(op))
+    with offline_gpu(capability):
+        lowered = programs.lower_for_cuda(operators.with_gradients(function), arrays)
+    kernels = programs.launched_ptx(lowered)
+    assert len(kernels) >= 2
+    for ptx in kernels:
+        assert ptx.startswith(".version 8.0")
+        kernel = runtime.Compiled("", re.sub(r"\.loc\s.*", "", ptx), 1, 0, capability)
+        assert resources.assemble(kernel, offline.oldest_cuda() / "bin" / "ptxas").opcodes
 
 
 def test_an_old_gpu_gets_xla():
@@ -93,19 +147,31 @@ def test_an_old_gpu_gets_xla():
         assert programs.gpu_kernels(programs.lower_for_cuda(gradient, ARRAYS)) == []
 
 
-@pytest.mark.parametrize("version", [None, "0.5.0"])
-def test_a_missing_or_untested_launcher_warns_once_with_the_cure(version, monkeypatch):
+def triton_version(version):
     def installed(package):
         if version is None:
             raise metadata.PackageNotFoundError(package)
         return version
 
-    monkeypatch.setattr(metadata, "version", installed)
-    monkeypatch.setattr(backends, "_warned", set())
+    return lambda monkeypatch: monkeypatch.setattr(metadata, "version", installed)
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (triton_version(None), "Triton is not installed"),
+        (triton_version("3.10.0"), "Triton 3.10.0 is untested"),
+        (lambda patch: patch.setattr(runtime, "TARGET", "renamed"), "the Triton runtime"),
+        (lambda patch: patch.setattr("jaxlib.gpu_triton.TritonKernel", int), "the Triton runtime"),
+        (lambda patch: patch.delattr("jaxlib.gpu_triton.TritonKernelCall"), "the Triton runtime"),
+    ],
+)
+def test_an_unknown_interface_gets_xla_and_one_warning(change, reason, monkeypatch):
+    change(monkeypatch)
+    monkeypatch.setattr(choice, "_warned", set())
     with offline_gpu(90):
-        with pytest.warns(UserWarning, match="pip install jax-triton==0.4.1") as warnings:
+        with pytest.warns(UserWarning, match=f"{reason}.*pip install") as warnings:
             assert programs.gpu_kernels(programs.lower_for_cuda(gradient, ARRAYS)) == []
         assert len(warnings) == 1
-        assert ("Python 3.12" in str(warnings[0].message)) == (sys.version_info < (3, 12))
-        with pytest.raises(ValueError, match="'triton' cannot serve this call: jax-triton"):
+        with pytest.raises(ValueError, match=f"'triton' cannot serve this call: .*{reason}"):
             programs.lower_for_cuda(lambda v: gradient(v, "triton"), ARRAYS)

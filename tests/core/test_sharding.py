@@ -264,7 +264,8 @@ def test_a_split_sequence_lowers_to_the_gpu_kernels():
     assert launched == ["backward", "backward", "forward", "forward"]
 
 
-def test_two_processes():
+def test_two_processes(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     workers = [machines.start("-m", "tests.support.distributed", port, rank) for rank in range(2)]
