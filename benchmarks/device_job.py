@@ -1,74 +1,198 @@
-"""All that a new accelerator needs, in stages of under 8 minutes, the most valuable first.
+"""All that a new GPU needs, in stages, the most valuable first. It needs no network.
 
-python -m benchmarks.device_job FOLDER [STAGE...]
+python -m benchmarks.device_job FOLDER [STAGE...] [--kit KIT] [--op OP]
+
+FOLDER gets two files: job.log, and records.zip with the records and the tuned tables.
 """
 
 import argparse
+import concurrent.futures
+import contextlib
+import json
 import os
+import shutil
+import signal
 import subprocess
 import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-_SECONDS = 470
-_MAIN = [sys.executable, "-m", "mamba_scan"]
-
-
-def stages(folder: Path) -> dict[str, list[str]]:
-    experiments = [sys.executable, "-m", "benchmarks.experiments", str(folder)]
-    small = [
-        "check",
-        "--shape=2,129,100,16",
-        "--shape=1,40,24,133",
-        "--option=segment_ids",
-        "--option=z",
-    ]
-    sanitizer = [
-        "compute-sanitizer",
-        "--error-exitcode=1",
-        "--kernel-name",
-        "kns=mamba_scan",
-        "--tool",
-    ]
-    return {
-        "check": [*_MAIN, "check", f"--out={folder / 'check.json'}"],
-        "conformance": [sys.executable, "-m", "pytest", "-n8", "-ktriton", "tests/conformance"],
-        "memcheck": [*sanitizer, "memcheck", *_MAIN, *small],
-        "racecheck": [*sanitizer, "racecheck", *_MAIN, *small],
-        "peers": [*experiments, "other-libraries"],
-        "tune": [*_MAIN, "tune", "--budget=400", f"--out={folder / 'tune.json'}"],
-        "fixed-tiles": [*experiments, "fixed-tiles", "step"],
-    }
+_ROOT = Path(__file__).parents[1]
+_MAIN = (sys.executable, "-m", "mamba_scan")
+_PLATFORMS = {"triton": "cuda,cpu", "numba": "cpu"}
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+class Command(NamedTuple):
+    name: str
+    """Also that of its record, if it writes one."""
+    words: tuple[str, ...]
+    environment: dict[str, str] = {}  # noqa: RUF012
+
+
+class Job(NamedTuple):
+    ops: list[str]
+    implementation: str
+    records: Path
+    kit: Path | None
+    tuning_seconds: float
+
+    def ours(self, command: str, op: str, *more: str) -> tuple[str, ...]:
+        return (*_MAIN, command, f"--op={op}", f"--implementation={self.implementation}", *more)
+
+    def recorded(self, name: str, *words: str) -> Command:
+        return Command(name, (*words, f"--out={self.records / name}.json"))
+
+
+def parity(job: Job) -> Iterator[Command]:
+    for op in job.ops:
+        yield job.recorded(f"check-{op}", *job.ours("check", op))
+        if job.kit:
+            carried = sys.executable, "-m", "benchmarks.device_kit", "check", str(job.kit), op
+            yield job.recorded(f"newest-triton-{op}", *carried)
+
+
+def conformance(job: Job) -> Iterator[Command]:
+    pytest = sys.executable, "-m", "pytest", "-q", "-n12", "--dist=worksteal", "--tb=short"
+    yield Command("conformance", (*pytest, f"-k{job.implementation}", "tests/conformance", "tests/ops"))
+
+
+def peers(job: Job) -> Iterator[Command]:
+    for op in job.ops:
+        module = sys.executable, "-m", "benchmarks.against_peers"
+        yield job.recorded(f"peers-{op}", *module, op, job.implementation)
+
+
+def sanitizers(job: Job) -> Iterator[Command]:
+    from mamba_scan.core.samples import OPTIONS
+    from mamba_scan.ops import OPERATORS
+
+    for op in job.ops:
+        shape = "--shape=" + ",".join(map(str, OPERATORS[op].ragged_shape))
+        options = {*OPERATORS[op].options, *OPTIONS}
+        for tool in ("memcheck", "racecheck"):
+            sanitizer = "compute-sanitizer", "--error-exitcode=1", f"--tool={tool}"
+            sanitizer += "--kernel-name", "kns=mamba_scan"
+            for but, dtype in ("slots", "bfloat16"), ("segment_ids", "float32"):
+                on = (f"--option={name}" for name in sorted(options - {but}))
+                check = job.ours("check", op, shape, f"--dtype={dtype}", *on)
+                # Inside XLA's pool of memory, an overrun would land in some other array, unseen.
+                no_pool = {"XLA_PYTHON_CLIENT_ALLOCATOR": "address"}
+                yield Command(f"{tool}-{op}-{dtype}", (*sanitizer, *check), no_pool)
+
+
+def tune(job: Job) -> Iterator[Command]:
+    for op in job.ops:
+        budget = f"--budget={job.tuning_seconds / len(job.ops)}"
+        yield job.recorded(f"tune-{op}", *job.ours("tune", op, budget))
+
+
+STAGES: dict[str, Callable[[Job], Iterator[Command]]] = {
+    stage.__name__: stage for stage in (parity, conformance, peers, sanitizers, tune)
+}
+_TIMED = ("peers", "tune")  # their commands have the machine to themselves
+
+
+def run(command: Command, job: Job, deadline: float) -> tuple[str | None, str]:
+    """What went wrong, if anything, and all that the command printed."""
+    with tempfile.TemporaryDirectory() as own, tempfile.TemporaryFile("w+") as output:
+        environment = os.environ | command.environment
+        environment |= {
+            "JAX_PLATFORMS": _PLATFORMS[job.implementation],  # so that no GPU is an error
+            "MAMBA_SCAN_TUNING_DIR": str(job.records / "tables"),
+            "PYTHONUNBUFFERED": "1",
+            "TMPDIR": own,  # and so a device lock of its own
+            "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
+        }
+        fault = _wait(command, environment, output, deadline) or _bad_row(command, job)
+        output.seek(0)
+        return fault, output.read()
+
+
+def _wait(command: Command, environment: dict, output: object, deadline: float) -> str | None:
+    import psutil
+
+    if (seconds := deadline - time.monotonic()) <= 0:
+        return "no time was left"
+    streams = {"stdout": output, "stderr": subprocess.STDOUT}
+    try:
+        process = psutil.Popen(command.words, env=environment, cwd=_ROOT, **streams)
+    except FileNotFoundError:
+        return f"{command.words[0]} is not installed"
+    try:
+        return (status := process.wait(seconds)) and f"status {status}"
+    except psutil.TimeoutExpired:
+        # The tuner's workers have sessions of their own, so a process group would miss them.
+        for each in (*process.children(recursive=True), process):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                each.send_signal(signal.SIGKILL)
+        process.wait()
+        return "out of time"
+
+
+def _bad_row(command: Command, job: Job) -> str | None:
+    if not command.words[-1].startswith("--out="):
+        return None
+    path = job.records / f"{command.name}.json"
+    rows = json.loads(path.read_bytes())["results"] if path.exists() else [{"error": "no record"}]
+    return next((row["error"] for row in rows if row.get("error")), None)
+
+
+def run_stage(name: str, job: Job, deadline: float, log: Path) -> bool:
+    commands, start = list(STAGES[name](job)), time.monotonic()
+    with concurrent.futures.ThreadPoolExecutor(1 if name in _TIMED else os.cpu_count()) as threads:
+        outcomes = list(threads.map(lambda command: run(command, job, deadline), commands))
+    faults = []
+    with log.open("a") as file:
+        for command, (fault, printed) in zip(commands, outcomes, strict=True):
+            print(f"== {command.name}: {fault or 'passed'}", printed, sep="\n", file=file)
+            faults += [f"\n  {command.name}: {fault}"] * bool(fault)
+    about = f"the {job.implementation} kernels of {', '.join(job.ops)}"
+    verdict = "FAILED" if faults else "passed"
+    print(f"{name}, of {about}: {verdict} in {time.monotonic() - start:.0f} s", *faults, flush=True)
+    return not faults
+
+
+def _install(kit: Path, site: Path) -> None:
+    pip = sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps"
+    subprocess.run([*pip, "--target", site, *kit.glob("*.whl")], check=True)
+    sys.path.append(str(site))
+    paths = _ROOT, site, *filter(None, [os.environ.get("PYTHONPATH")])
+    os.environ["PYTHONPATH"] = os.pathsep.join(map(str, paths))
+
+
+def main(arguments: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("names", nargs="*", metavar="STAGE", help=", ".join(stages(Path())))
-    options = parser.parse_args()
-    commands, failures = stages(folder := options.folder.resolve()), 0
-    if unknown := set(options.names) - commands.keys():
-        parser.error(f"there is no stage {min(unknown)!r}")
-    folder.mkdir(parents=True, exist_ok=True)
-    # Importing this package lets jax-triton use Triton 3.6, and worker processes need that too.
-    (folder / "sitecustomize.py").write_text("import benchmarks\n")
-    paths = [folder, Path(__file__).parents[1], *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {
-        "PYTHONPATH": os.pathsep.join(map(str, paths)),
-        "MAMBA_SCAN_TUNING_DIR": str(folder / "tables"),
-        "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
-    }
-    for name in options.names or commands:
-        with (folder / f"{name}.log").open("w") as log:
-            try:
-                status = subprocess.call(
-                    commands[name], stdout=log, stderr=log, env=environment, timeout=_SECONDS
-                )
-                outcome = f"failed with status {status}" if status else "done"
-            except (subprocess.TimeoutExpired, FileNotFoundError) as error:
-                outcome = f"failed: {type(error).__name__}"
-        failures += outcome != "done"
-        print(f"{name}: {outcome}; see {log.name}", flush=True)
-    return min(failures, 1)
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help=", ".join(STAGES))
+    parser.add_argument("--kit", type=Path, help="a folder from `python -m benchmarks.device_kit`")
+    parser.add_argument("--op", action="append", help="repeatable; all by default")
+    parser.add_argument("--implementation", choices=_PLATFORMS, default="triton")
+    parser.add_argument("--seconds", type=float, default=570, help="for all stages together")
+    options = parser.parse_args(arguments)
+    deadline, kit = time.monotonic() + options.seconds, options.kit and options.kit.resolve()
+    with tempfile.TemporaryDirectory() as scratch:
+        if kit:
+            _install(kit, Path(scratch, "site"))
+        from mamba_scan.ops import OPERATORS
+
+        for given, known in (options.stages, STAGES), (options.op or (), OPERATORS):
+            if unknown := set(given) - known.keys():
+                parser.error(f"{min(unknown)!r} is not one of {', '.join(known)}")
+        records, folder = Path(scratch, "records"), options.folder.resolve()
+        records.mkdir()
+        folder.mkdir(parents=True, exist_ok=True)
+        if (folder / "records.zip").exists():  # a later command adds to an earlier one's records
+            shutil.unpack_archive(folder / "records.zip", records)
+        passed = []
+        for name in options.stages or STAGES:
+            tuning_seconds = 0.7 * (deadline - time.monotonic())
+            job = Job(options.op or [*OPERATORS], options.implementation, records, kit, tuning_seconds)
+            passed.append(run_stage(name, job, deadline, folder / "job.log"))
+            shutil.make_archive(str(folder / "records"), "zip", records)
+    return 0 if all(passed) else 1
 
 
 if __name__ == "__main__":

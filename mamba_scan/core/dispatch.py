@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -30,7 +31,13 @@ def dispatch(op: Operator, choice: Explanation, mode: Mode, arrays: Arrays) -> A
     def run(arrays: Arrays) -> Arrays:
         v = pick(op.operands, arrays)
         if backward:
-            return as_gradients(present(function(v, pick(Upstream, arrays), mode, *setting)))
+            upstream = pick(Upstream, arrays)
+            if op.chunk and upstream.checkpoints is None:
+                none = op.result_types(v, replace(mode, checkpoints=True))["checkpoints"]
+                upstream = upstream._replace(
+                    checkpoints=jnp.zeros_like(v.x, none.dtype, none.shape)
+                )
+            return as_gradients(present(function(v, upstream, mode, *setting)))
         results = function(v, mode, *setting)
         return present(results if v.pool is None else results._replace(final_state=None))
 

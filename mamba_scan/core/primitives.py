@@ -34,7 +34,10 @@ Chooser = Callable[[Problem], Explanation]
 
 def run(op: Operator, v: Operands, mode: Mode, request: Request) -> Results:
     arrays = sharding.conform(op, present(v))
-    call = _Call(op, tuple(arrays), mode, request)
+    length = op.problem(v).length
+    # One chunk has no checkpoints, and XLA can crash on a sharded array that is empty.
+    saves = op.chunk and (jax.export.is_symbolic_dim(length) or length > op.chunk)
+    call = _Call(op, tuple(arrays), mode, request, ("checkpoints",) if saves else ())
     if request.implementation == "reference":
         values = call.run(lambda _: Explanation("reference", ""), *arrays.values())
     else:
@@ -50,16 +53,13 @@ class _Call:
     inputs: tuple[str, ...]
     mode: Mode
     request: Request
-
-    @property
-    def residuals(self) -> tuple[str, ...]:
-        """What a forward that is being differentiated returns beyond its results."""
-        return ("checkpoints",) if self.op.chunk else ()
+    residuals: tuple[str, ...]
+    """What a forward that is being differentiated returns beyond its results."""
 
     @property
     def saving(self) -> "_Call":
         """The same forward, made to be differentiated: its last outputs are the residuals."""
-        return replace(self, mode=replace(self.mode, checkpoints=True, step=False))
+        return replace(self, mode=replace(self.mode, checkpoints=bool(self.residuals), step=False))
 
     def named(self, values: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self.inputs, values, strict=False))

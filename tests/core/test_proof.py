@@ -92,7 +92,7 @@ def test_the_first_call_may_be_sharded_and_differentiated(proofs, kind):
         scan = jax.shard_map(scan, in_specs=(specs,), out_specs=jax.P("rows"))
     with jax.set_mesh(mesh):
         placed = jax.device_put(ARRAYS, specs)
-        program = jax.jit(jax.grad(lambda v: scan(v).sum())).lower(placed).compile()
+        program = jax.jit(jax.value_and_grad(lambda v: scan(v).sum())).lower(placed).compile()
     assert (programs.kernels(program), proofs.call_count) == (["backward", "forward"], 1)
 
 

@@ -87,6 +87,14 @@ def test_kernels_run_on_shards_and_nothing_is_gathered(mode, name):
     assert programs.collectives(program) == {"all-reduce"}
 
 
+def test_a_gradient_of_one_chunk_on_an_explicit_mesh():
+    arguments = tuple(cases.draw((4, 5, 8, 3)).values())
+    gradient = jax.jit(jax.grad(lambda *v: compute_mamba_scan(*v).sum(), range(6)))
+    with jax.set_mesh(mesh := make_mesh((EXPLICIT, EXPLICIT))):
+        got = gradient(*place(mesh, arguments, SPECS))
+    assert_close(got, gradient(*arguments))
+
+
 @pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
 def test_second_derivatives(mode):
     assert programs.collectives(check("hvp", **MODES[mode])) == {"all-reduce"}
