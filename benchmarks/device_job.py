@@ -56,7 +56,9 @@ def parity(job: Job) -> Iterator[Command]:
 
 def conformance(job: Job) -> Iterator[Command]:
     pytest = sys.executable, "-m", "pytest", "-q", "-n12", "--dist=worksteal", "--tb=short"
-    yield Command("conformance", (*pytest, f"-k{job.implementation}", "tests/conformance", "tests/ops"))
+    yield Command(
+        "conformance", (*pytest, f"-k{job.implementation}", "tests/conformance", "tests/ops")
+    )
 
 
 def peers(job: Job) -> Iterator[Command]:
@@ -164,7 +166,9 @@ def _install(kit: Path, site: Path) -> None:
 
 
 def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("folder", type=Path)
     parser.add_argument("stages", nargs="*", metavar="STAGE", help=", ".join(STAGES))
     parser.add_argument("--kit", type=Path, help="a folder from `python -m benchmarks.device_kit`")
@@ -189,7 +193,9 @@ def main(arguments: list[str] | None = None) -> int:
         passed = []
         for name in options.stages or STAGES:
             tuning_seconds = 0.7 * (deadline - time.monotonic())
-            job = Job(options.op or [*OPERATORS], options.implementation, records, kit, tuning_seconds)
+            job = Job(
+                options.op or [*OPERATORS], options.implementation, records, kit, tuning_seconds
+            )
             passed.append(run_stage(name, job, deadline, folder / "job.log"))
             shutil.make_archive(str(folder / "records"), "zip", records)
     return 0 if all(passed) else 1

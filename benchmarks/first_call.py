@@ -1,4 +1,9 @@
-"""The compile time of a first gradient, each in a new process: python -m benchmarks.first_call"""
+"""The compile time of a first gradient, each in a new process.
+
+python -m benchmarks.first_call [OP]
+
+It times this machine's default device and, where that is no GPU, XLA's whole compile for an H100.
+"""
 
 import os
 import subprocess
@@ -6,27 +11,42 @@ import sys
 import tempfile
 
 _PROGRAM = """
-import re, time, jax, benchmarks, mamba_scan
-from mamba_scan.bench import Case
-arrays = Case(8, 2048, 1536, 16).work()["arrays"]
-gradient = jax.jit(jax.value_and_grad(lambda v: mamba_scan.compute_mamba_scan(**v).sum()))
+import time, jax
+from mamba_scan.ops import OPERATORS
+from tests.support import offline, operators
+op = OPERATORS["{op}"]
+arrays, function = operators.draw(op, (8, *op.usual_shape[1:]))
+gradient = jax.value_and_grad(lambda v: function(**v).sum())
+{prepare}
 jax.devices()
 start = time.perf_counter()
-{}
+{compile}
 print(f"{{time.perf_counter() - start:.1f}} s")
 """
-_HERE = "gradient.lower(arrays).compile()"
-_FOR_SM_90 = """
-from mamba_scan.targets.gpu.resources import assemble
-from tests.support import emulation, programs
-with emulation.offline_gpu(90):
-    for ptx in programs.launched_ptx(programs.lower_for_cuda(gradient, arrays)):
-        assemble(re.sub(r"[.]loc\\s.*", "", ptx), 90)
-"""
+_HERE = {"prepare": "", "compile": "jax.jit(gradient).lower(arrays).compile()"}
+_FOR_AN_H100 = {
+    "prepare": "arrays = {k: offline.placed(v, offline.mesh()) for k, v in arrays.items()}",
+    "compile": "offline.compile_for_h100(gradient, arrays)",
+}
+
+
+def main(op: str = "mamba1") -> None:
+    import jax
+
+    places = {jax.default_backend(): _HERE}
+    if "gpu" not in places:
+        places["an H100, with no device"] = _FOR_AN_H100
+    for place, steps in places.items():
+        with tempfile.TemporaryDirectory() as cache:
+            folders = dict.fromkeys(
+                ("NUMBA_CACHE_DIR", "TRITON_CACHE_DIR", "XDG_CACHE_HOME"), cache
+            )
+            environment = os.environ | folders | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+            for state in ("cold", "in a second process"):
+                print(f"{op} for {place}, {state}", end=": ", flush=True)
+                command = [sys.executable, "-c", _PROGRAM.format(op=op, **steps)]
+                subprocess.run(command, env=environment, check=True)
+
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as cache:
-        for name, step in [("cold", _HERE), ("warm cache", _HERE), ("for sm_90", _FOR_SM_90)]:
-            print(name, end=": ", flush=True)
-            command = [sys.executable, "-c", _PROGRAM.format(step)]
-            subprocess.run(command, env=os.environ | {"NUMBA_CACHE_DIR": cache}, check=False)
+    main(*sys.argv[1:])
