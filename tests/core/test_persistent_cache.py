@@ -1,4 +1,4 @@
-"""JAX's persistent cache gives a call on an Auto mesh its own program, in this process or another."""
+"""The persistent cache gives a call on an Auto mesh its own program, in any process."""
 
 import pytest
 
