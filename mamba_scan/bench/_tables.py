@@ -40,7 +40,9 @@ def print_record(record: Record) -> None:
         console.width = 10_000
     drawn = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for name in table.columns:
-        drawn.add_column(Text(_printable(name)), overflow="fold")
+        cells = [name, *(row.get(name, "") for row in table.rows)]
+        one_word = all(re.fullmatch(r"\S{0,16}", cell) for cell in cells)  # such as a shape
+        drawn.add_column(Text(_printable(name)), overflow="fold", no_wrap=one_word)
     for row in table.rows:
         drawn.add_row(*(Text(_printable(row.get(name, ""))) for name in table.columns))
     console.print(Text(_printable(table.title)), drawn)
@@ -62,6 +64,16 @@ def _printable(text: str) -> str:
 
 
 def _tabulate(record: Record) -> _Table:
+    """An operator that all rows share moves to the title, and names the axes of their shapes."""
+    title, rows = _by_kind(record)
+    if len(ops := {row["op"] for row in rows if "op" in row}) == 1:
+        names = {"shape": shape_letters(record["results"][0])}
+        title = f"{min(ops)}: {title}"
+        rows = [{names.get(k, k): cell for k, cell in row.items() if k != "op"} for row in rows]
+    return _Table(title, rows)
+
+
+def _by_kind(record: Record) -> _Table:
     rows, config = record["results"], record["config"]
     where = f"on {device_name(record)}"
     if record.get("kind") == "check":
@@ -92,7 +104,7 @@ def _tabulate(record: Record) -> _Table:
 def _case(row: Row) -> dict[str, str]:
     return {
         "op": op_name(row),
-        shape_letters(row): shape_name(row),
+        "shape": shape_name(row),
         "mode": row["mode"],
         "type": row.get("dtype", ""),
         "options": " ".join(row.get("options", ())),
@@ -140,16 +152,19 @@ def _status(row: Row) -> dict[str, str]:
 
 def _errors(row: Row) -> dict[str, str]:
     """Of the outputs and of the gradients, the error that comes closest to its limit."""
-    cells = {}
-    for kind, is_output in (("output", True), ("gradient", False)):
-        arrays = {k: v for k, v in row["arrays"].items() if (k in OUTPUTS) == is_output}
-        worst = max(
-            arrays, key=lambda k: _error(row, k) / (row["arrays"][k].get("limit") or 1), default=""
-        )
-        limit = worst and arrays[worst].get("limit")
-        cells[f"{kind} error"] = worst and f"{_error(row, worst):.1e} in {worst}"
-        cells[f"{kind} limit"] = f"{limit:.1e}" if limit else ""
-    return cells
+    limits = {name: facts.get("limit") for name, facts in row["arrays"].items()}
+
+    def worst(names: list[str]) -> str:
+        if not names:
+            return ""
+        name = max(names, key=lambda name: _error(row, name) / (limits[name] or 1))
+        limit = f" / {limits[name]:.1e}" if limits[name] else ""
+        return f"{name} {_error(row, name):.1e}{limit}"
+
+    return {
+        "output error / limit": worst([name for name in limits if name in OUTPUTS]),
+        "gradient error / limit": worst([name for name in limits if name not in OUTPUTS]),
+    }
 
 
 def _bits(row: Row) -> dict[str, str]:

@@ -12,7 +12,7 @@ def test_a_pass(command):
     status, text, record = command("check --shape 2,33,17,3 --option mask")
     arrays = record["results"][0]["arrays"]
     assert (status, record["status"]) == (0, "pass") and "pass" in text
-    assert "numba" in text and "5.0e-05" in text and "different elements" not in text
+    assert "numba" in text and "/ 5.0e-05" in text and "different elements" not in text
     assert "Checking 1 of 1" in text
     assert arrays.keys() == {"y", "state", "dx", "da", "db", "dc", "ddelta", "dd"}
     y = arrays["y"]

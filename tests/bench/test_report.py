@@ -3,6 +3,7 @@ import json
 import matplotlib.image
 import pytest
 
+from mamba_scan.bench import read_record
 from tests.support import machines
 
 MEDIANS_ONLY = machines.ROOT / "tests/data/rtx3090-ab.json"
@@ -17,8 +18,7 @@ def test_a_record_with_medians_only(command):
     status, text = report(command, MEDIANS_ONLY, "--markdown")
     assert status == 0 and "RTX 3090" in text
     assert (
-        "| mamba1 | 4,2048,512,64 | fwd | 26.73 | 0.98 | 27.28 | none: IQRs apart, too few rounds |"
-        in text
+        "| 4,2048,512,64 | fwd | 26.73 | 0.98 | 27.28 | none: IQRs apart, too few rounds |" in text
     )
 
 
@@ -27,6 +27,28 @@ def test_stored_records_of_each_kind_still_open(command, kind, rows):
     path = machines.ROOT / f"tests/data/record-{kind}-v1.json"
     status, text = report(command, path, "--markdown")
     assert status == 0 and text.count("\n|") == rows + 2
+
+
+@pytest.mark.parametrize("path", STORED, ids=lambda path: path.stem)
+def test_a_record_of_the_first_schema_is_read_whole(path):
+    stored = json.loads(path.read_bytes())
+    assert stored["schema_version"] == 1 and read_record(path) == stored
+
+
+def test_rows_of_several_operators_and_a_missing_timing(command, tmp_path):
+    record = json.loads(MEDIANS_ONLY.read_bytes())
+    record["results"][0] |= {"op": "mamba2", "head_size": 64, "after": {"side": "other"}}
+    record["results"][1] |= {"after_ms": None}
+    (tmp_path / "a.json").write_text(json.dumps(record))
+    _, text = report(command, tmp_path / "a.json", "--markdown")
+    assert "| mamba2 | 8,1024,128,64,16 | fwd |" in text
+    assert "| mamba1 | 8,1024,128,16 | bwd | 0.57 |  | no timing |" in text
+
+
+def test_a_terminal_that_knows_only_ascii(tmp_path):
+    (tmp_path / "a.json").write_text(MEDIANS_ONLY.read_text().replace("RTX", "é"), "utf-8")
+    arguments = "-m", "mamba_scan", "report", str(tmp_path / "a.json")
+    assert r"\xe9 3090" in machines.finish(machines.start(*arguments, PYTHONIOENCODING="ascii"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
