@@ -21,10 +21,11 @@ import numpy as np
 import optax
 
 from mamba_scan.bench import device_lock, interleave
-from mamba_scan.models import MambaConfig, MambaLM
+from mamba_scan.models import Mamba2Config, MambaConfig, MambaLM
 
 CONFIGS = {
     "mamba": MambaConfig(50280, 768, 24),
+    "mamba2": Mamba2Config(50288, 768, 24, n_groups=1, tie_word_embeddings=True),
 }
 PROMPT = np.random.default_rng(0).integers(1, 50280, (1, 1024))
 NEW_TOKENS = 16

@@ -65,8 +65,6 @@ def read(folder: Path) -> Config:
     kind, fields = (_from_mamba_ssm if is_mamba_ssm else _from_transformers)(settings, path)
     if isinstance(limit := fields.get("time_step_limit"), list):
         fields["time_step_limit"] = [_bound(value) for value in limit]
-    if kind is Mamba2Config:
-        raise BadInput(f"{path} is of a Mamba-2 model, which uses another scan.")
     return convert(fields, kind, path)
 
 

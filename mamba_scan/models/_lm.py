@@ -12,11 +12,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from mamba_scan.core.slots import check_slots
 from mamba_scan.models import _checkpoint, _config_file, _generation, _weights
 from mamba_scan.models._arguments import Layout, check_tokens, whole_number
 from mamba_scan.models._arithmetic import product, rms_norm, widened
-from mamba_scan.models._config import Config
+from mamba_scan.models._config import Config, Mamba2Config
 from mamba_scan.models._mamba1 import MambaMixer
+from mamba_scan.models._mamba2 import Mamba2Mixer
 from mamba_scan.models._mixer import Mixer, MixerState, Scan, weight_types
 from mamba_scan.models._sampling import Sampler
 
@@ -39,7 +41,7 @@ class MambaLM(eqx.Module):
     def __init__(self, config: Config, *, key: Array, dtype: DTypeLike | None = None) -> None:
         first, last, *keys = jax.random.split(key, config.num_hidden_layers + 2)
         dtype, width = weight_types(dtype)[0], config.hidden_size
-        mixer: Any = MambaMixer
+        mixer: Any = Mamba2Mixer if isinstance(config, Mamba2Config) else MambaMixer
 
         def table(key: Array) -> Array:
             return (0.02 * jax.random.normal(key, (config.vocab_size, width))).astype(dtype)
@@ -98,6 +100,7 @@ class MambaLM(eqx.Module):
         *,
         segment_ids: ArrayLike | None = None,
         mask: ArrayLike | None = None,
+        slots: ArrayLike | None = None,
         remat: bool = False,
         implementation: str | None = None,
         scan: Scan | None = None,
@@ -111,13 +114,19 @@ class MambaLM(eqx.Module):
             segment_ids: integer `[B, L]`. A new document begins wherever the id changes, even from
                 one call to the next.
             mask: `[B, L]`, false at padding.
+            slots: integer `[B, L]`. The states are then a pool, and this names the entry that each
+                token continues; a negative slot is padding. Under a `jax.jit` that donates the
+                pool, it is updated in place.
             remat: whether a gradient computes each layer again, instead of keeping its insides.
             implementation: the operators' back end, as for `compute_mamba_scan`.
             scan: a function to call in place of the blocks' own scan.
         """
         size = self.config.vocab_size
-        checked = check_tokens(tokens, "B, L", size, segment_ids=segment_ids, mask=mask)
-        states = None if states is None else self._check_states(states)
+        checked = check_tokens(
+            tokens, "B, L", size, segment_ids=segment_ids, mask=mask, slots=slots
+        )
+        if states is not None or slots is not None:
+            states = self._check_states(states, *checked)
         return _through_layers(self, states, *checked, _Choices(implementation, scan, remat))
 
     def step(
@@ -125,11 +134,13 @@ class MambaLM(eqx.Module):
         tokens: ArrayLike,
         states: Sequence[MixerState],
         *,
+        slots: ArrayLike | None = None,
         implementation: str | None = None,
     ) -> tuple[Array, list[MixerState]]:
-        """Like `prefill`, for one token a row: `tokens` is `[B]`."""
-        checked = check_tokens(tokens, "B", self.config.vocab_size)
-        return _through_layers(self, self._check_states(states), *checked, _Choices(implementation))
+        """Like `prefill`, for one token a row: `tokens` and `slots` are `[B]`."""
+        checked = check_tokens(tokens, "B", self.config.vocab_size, slots=slots)
+        states = self._check_states(states, *checked)
+        return _through_layers(self, states, *checked, _Choices(implementation))
 
     def logits(self, hidden: Array) -> Array:
         """Float32 `[..., V]`, from the hidden states of `prefill` or `step`."""
@@ -170,12 +181,16 @@ class MambaLM(eqx.Module):
         stops = _generation.stop_table(stop_tokens, size)
         return _generation.generate(self, prompts, layout.mask, count, sampler, stops)
 
-    def _check_states(self, states: Any) -> list[MixerState]:
+    def _check_states(self, states: Any, tokens: Array, layout: Layout) -> list[MixerState]:
         expected = f"expected a list of {len(self.layers)}, as from init_states or prefill"
         if not isinstance(states, Sequence) or not all(isinstance(s, MixerState) for s in states):
             raise ValueError(f"states does not hold each layer's MixerState; {expected}.")
         if len(states) != len(self.layers):
             raise ValueError(f"states has {len(states)} entries; {expected}.")
+        for layer, state in zip(self.layers, states, strict=True):
+            layer.mixer.check_state(state, layout, tokens.shape)
+        if layout.slots is not None:  # the operators, under our jit, cannot see their values
+            check_slots(layout.slots, layout.mask, len(states[0].scan), tokens.ndim == 1)
         return list(states)
 
 

@@ -11,11 +11,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
+from mamba_scan import causal_conv1d, causal_conv1d_step
 from mamba_scan.models import _documents
 from mamba_scan.models._arguments import Layout, check_layout
 from mamba_scan.models._arithmetic import project, promoted
 from mamba_scan.models._config import Config
-from mamba_scan.models._convolution import causal_conv1d, causal_conv1d_step
 
 Scan = Callable[..., Any]
 Tree = TypeVar("Tree")
@@ -48,6 +48,7 @@ class Mixer(eqx.Module):
         *,
         segment_ids: ArrayLike | None = None,
         mask: ArrayLike | None = None,
+        slots: ArrayLike | None = None,
         reverse: bool = False,
         implementation: str | None = None,
         scan: Scan | None = None,
@@ -58,17 +59,24 @@ class Mixer(eqx.Module):
         `scan` is a function to call in place of the block's own scan.
         """
         self._check_inputs(inputs, "B, L")
-        layout = check_layout(inputs.shape[:-1], segment_ids, mask)
+        layout = check_layout(inputs.shape[:-1], segment_ids, mask, slots)
+        self.check_state(state, layout, inputs.shape[:-1])
         return self.mix(
             inputs, state, layout, reverse=reverse, implementation=implementation, scan=scan
         )
 
     def step(
-        self, inputs: Array, state: MixerState, *, implementation: str | None = None
+        self,
+        inputs: Array,
+        state: MixerState,
+        *,
+        slots: ArrayLike | None = None,
+        implementation: str | None = None,
     ) -> tuple[Array, MixerState]:
         """Like `prefill`, for one token a row: `inputs` is `[B, hidden_size]`."""
         self._check_inputs(inputs, "B")
-        layout = check_layout(inputs.shape[:-1])
+        layout = check_layout(inputs.shape[:-1], slots=slots)
+        self.check_state(state, layout, inputs.shape[:-1])
         return self.mix(inputs, state, layout, implementation=implementation)
 
     def init_state(self, n: int) -> MixerState:
@@ -81,6 +89,19 @@ class Mixer(eqx.Module):
             _documents.no_document(n),
         )
 
+    def check_state(self, state: Any, layout: Layout, tokens: tuple[int, ...]) -> None:
+        """Whether `state` suits tokens of this shape, `[B, L]` or `[B]`."""
+        if state is None and layout.slots is not None:
+            raise ValueError("slots needs states, the pool whose entries it names.")
+        if state is None and len(tokens) == 2:
+            return
+        if not isinstance(state, MixerState):
+            raise TypeError(f"state is a {type(state).__name__}; expected a MixerState.")
+        entries = tokens[0] if layout.slots is None else len(state.scan)
+        found, expected = (state.history.shape, state.scan.shape), self._state_shapes(entries)
+        if found != expected:
+            raise ValueError(f"the states have shapes {found}; expected {expected}.")
+
     def mix(
         self,
         inputs: Array,
@@ -91,15 +112,17 @@ class Mixer(eqx.Module):
         implementation: str | None = None,
         scan: Scan | None = None,
     ) -> tuple[Array, MixerState]:
-        """`prefill` or `step`, by the axes of `inputs`, once their other arguments are checked."""
+        """`prefill` or `step`, by the axes of `inputs`, once all arguments are checked."""
         one_token = inputs.ndim == 2
-        if state is not None or one_token:
-            self._check_state(state, len(inputs))
         if (live := layout.live) is not None:
             inputs = jnp.where(live[..., None], inputs, 0)
         # A stand-in for the scan need not know the keywords that are not in use.
-        chosen = {"reverse": reverse, "implementation": implementation}
-        options: dict[str, Any] = {name: value for name, value in chosen.items() if value}
+        chosen = {
+            "reverse": reverse or None,
+            "implementation": implementation,
+            "slots": layout.slots,
+        }
+        options: dict[str, Any] = {name: v for name, v in chosen.items() if v is not None}
 
         history, scanned, document = state or (None, None, _documents.no_document(len(inputs)))
         if not one_token:
@@ -159,13 +182,6 @@ class Mixer(eqx.Module):
         width = self.in_proj.in_features
         if inputs.ndim != len(axes.split()) + 1 or inputs.shape[-1] != width:
             raise ValueError(f"inputs has shape {inputs.shape}; expected [{axes}, {width}].")
-
-    def _check_state(self, state: Any, rows: int) -> None:
-        if not isinstance(state, MixerState):
-            raise TypeError(f"state is a {type(state).__name__}; expected a MixerState.")
-        found, expected = (state.history.shape, state.scan.shape), self._state_shapes(rows)
-        if found != expected:
-            raise ValueError(f"the states have shapes {found}; expected {expected}.")
 
 
 def _zeroed(state: Array, rows: Array) -> Array:

@@ -13,7 +13,7 @@ def model():
     return small_model("mamba")
 
 
-@pytest.fixture(scope="session", params=["mamba"])
+@pytest.fixture(scope="session", params=["mamba", "mamba2"])
 def either(request):
     """A model with each of the two blocks."""
     return small_model(request.param)

@@ -5,7 +5,7 @@ import functools
 import jax
 import numpy as np
 
-from mamba_scan.models import MambaConfig, MambaLM
+from mamba_scan.models import Mamba2Config, MambaConfig, MambaLM
 from tests.support import cases
 
 TOKENS = np.random.default_rng(0).integers(50, size=(2, 12))
@@ -15,6 +15,9 @@ CONFIGS = {
     "falcon": MambaConfig(50, 16, 2, time_step_rank=3, mixer_rms_eps=1e-3, **_SHARED),
     "jamba": MambaConfig(
         50, 16, 2, time_step_rank=3, mixer_rms_eps=1e-3, mixer_norm_weights=True, **_SHARED
+    ),
+    "mamba2": Mamba2Config(
+        50, 16, 2, head_dim=8, n_groups=2, time_step_limit=(0.05, 0.7), **_SHARED
     ),
 }
 

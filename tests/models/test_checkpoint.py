@@ -201,3 +201,27 @@ def test_a_failed_save_leaves_the_old_folder_whole(save, monkeypatch, failing):
     with pytest.raises(OSError, match="disk full"):
         small_model("jamba").save_pretrained(folder)
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+@pytest.mark.parametrize("infinity", ["Infinity", '"Infinity"', '{"__float__": "Infinity"}'])
+def test_each_spelling_of_an_infinite_limit(tmp_path, infinity):
+    small_model("mamba2").save_pretrained(tmp_path)
+    path = tmp_path / "config.json"
+    path.write_text(path.read_text().replace("0.7", infinity))
+    assert MambaLM.from_pretrained(tmp_path).config.time_step_limit == (0.05, np.inf)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"num_heads": 5}, r"num_heads \* head_dim"),
+        ({"n_groups": 3}, "n_groups is 3"),
+        ({"time_step_limit": [1, 0]}, "time_step_limit"),
+        ({"time_step_limit": [0, {"__float__": "NaN"}]}, "time_step_limit"),
+    ],
+)
+def test_a_config_of_mamba2_that_cannot_be(tmp_path, change, message):
+    settings = {"model_type": "mamba2", "hidden_size": 16, "head_dim": 8, "n_groups": 1}
+    (tmp_path / "config.json").write_text(json.dumps(settings | change))
+    with pytest.raises(ValueError, match=message):
+        MambaLM.from_pretrained(tmp_path)

@@ -18,3 +18,9 @@ def test_training_learns_and_resumes_exactly(tmp_path, capsys):
     assert printed.endswith("\nThe café is shut.\n")
     straight, resumed = (path.read_bytes() for path in tmp_path.glob("*/step-40/model.safetensors"))
     assert straight == resumed
+
+
+def test_continuous_batching_answers_as_generate_does(either, tmp_path, capsys):
+    either.save_pretrained(tmp_path)
+    main_of("continuous_batching.py")(["--model", str(tmp_path)])
+    assert "12 of 12 answers" in capsys.readouterr().out

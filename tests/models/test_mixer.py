@@ -1,8 +1,10 @@
+import equinox as eqx
 import jax
 import numpy as np
 import pytest
 
 from mamba_scan import compute_mamba_scan
+from mamba_scan.models import Mamba2Config, Mamba2Mixer
 from tests.models.small import assert_same
 
 INPUTS = np.random.default_rng(0).standard_normal((2, 10, 16), np.float32)
@@ -60,3 +62,16 @@ def test_a_stand_in_needs_only_the_keywords_in_use(model):
 def test_bad_input(either, call, error, message):
     with pytest.raises(error, match=message):
         call(either.layers[0].mixer)
+
+
+def test_the_gated_norm_is_taken_by_group():
+    config = Mamba2Config(hidden_size=2, head_dim=1, n_groups=2, layer_norm_epsilon=0)
+    blank = jax.eval_shape(lambda: Mamba2Mixer(config, key=jax.random.key(0)))
+    mixer = jax.tree.map(lambda leaf: np.ones(leaf.shape, leaf.dtype), blank)
+    mixer = eqx.tree_at(lambda mixer: mixer.out_proj.weight, mixer, np.eye(4, dtype=np.float32))
+
+    def scan(x, *_, **__):
+        return np.array([3, 4, 30, 40], np.float32).reshape(x.shape), None
+
+    got = jax.jit(lambda: mixer(np.ones((1, 1, 2), np.float32), scan=scan))()
+    assert_same(got[0, 0], np.array([0.848528, 1.131371, 0.848528, 1.131371]))

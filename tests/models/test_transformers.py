@@ -14,6 +14,7 @@ from tests.models.small import TOKENS, assert_same, assert_same_bits, small_mode
 from tests.support import cases
 
 pytestmark = pytest.mark.torch
+HEADS = {"num_heads": 4, "head_dim": 16, "state_size": 8, "n_groups": 1, "chunk_size": 16}
 
 
 def perturbed(module):
@@ -47,6 +48,8 @@ def their_logits(model, tokens):
         ("mamba", {}, "1GB"),
         ("mamba", {"tie_word_embeddings": False, "use_bias": True}, "20KB"),
         ("falcon_mamba", {"mixer_rms_eps": 0.01, "time_step_rank": 4}, "1GB"),
+        ("mamba2", HEADS | {"n_groups": 2, "use_bias": True}, "20KB"),
+        ("mamba2", HEADS | {"time_step_limit": (0.01, 0.3), "tie_word_embeddings": True}, "1GB"),
     ],
 )
 def test_logits_gradients_and_greedy_tokens(tmp_path, family, settings, shard_size):
@@ -71,7 +74,8 @@ def test_logits_gradients_and_greedy_tokens(tmp_path, family, settings, shard_si
     for name, gradient in want.items():
         assert cases.error(got[name], gradient) < 1e-4, name
 
-    text = theirs.generate(torch.tensor(tokens[:, :9]), max_new_tokens=20, do_sample=False)
+    # Without their cache, since their one-token step leaves out time_step_limit.
+    text = theirs.generate(torch.tensor(tokens[:, :9]), max_new_tokens=20, use_cache=False)
     np.testing.assert_array_equal(ours.generate(tokens[:, :9], 20), text)
 
 
@@ -90,7 +94,7 @@ def test_the_block_of_jamba():
     assert_same(ours.layers[0].mixer(inputs), theirs.eval()(torch.tensor(inputs)).detach().numpy())
 
 
-@pytest.mark.parametrize("family", ["mamba", "falcon"])
+@pytest.mark.parametrize("family", ["mamba", "falcon", "mamba2"])
 def test_they_load_what_we_save(tmp_path, family):
     import transformers
 
@@ -112,7 +116,17 @@ def test_a_backbone_alone_there_and_back(tmp_path):
     assert again.config.eos_token_id == [7, 8]
 
 
-@pytest.mark.parametrize(("family", "settings", "ssm_cfg"), [("mamba", {}, {})])
+@pytest.mark.parametrize(
+    ("family", "settings", "ssm_cfg"),
+    [
+        ("mamba", {}, {}),
+        (
+            "mamba2",
+            HEADS | {"tie_word_embeddings": True},
+            {"layer": "Mamba2", "d_state": 8, "headdim": 16},
+        ),
+    ],
+)
 def test_a_folder_of_state_spaces(tmp_path, family, settings, ssm_cfg):
     import torch
 
