@@ -35,7 +35,7 @@ MAMBA1 = Operator(
     xla_forward=xla.forward,
     xla_backward=xla.backward,
     kernels=(
-        Kernels(GpuTiles, "mamba_scan.ops.mamba1.gpu.launches", takes_slots=False),
+        Kernels(GpuTiles, "mamba_scan.ops.mamba1.gpu.launches"),
         Kernels(TpuTiles, "mamba_scan.ops.mamba1.tpu.launches", takes_slots=False),
         Kernels(CpuTiles, "mamba_scan.ops.mamba1.cpu.launches"),
     ),

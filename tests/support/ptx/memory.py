@@ -19,6 +19,11 @@ def _elements(addresses, size, count, limit, what):
     return (addresses // size)[:, None] + np.arange(count)
 
 
+def _require_alone(others, program, name):
+    if ((others != _NOBODY) & (others != program)).any():
+        raise Fault(f"a program reads what another overwrites in {name}")
+
+
 class GlobalMemory:
     def __init__(self, inputs, outputs):
         self.inputs, self.names = inputs, list(inputs | outputs)
@@ -26,6 +31,7 @@ class GlobalMemory:
         self.writers = {
             name: np.full(value.nbytes // 2, _NOBODY, np.int32) for name, value in outputs.items()
         }
+        self.readers = {name: self.writers[name].copy() for name in outputs if name in inputs}
 
     def address_of(self, name):
         return self.names.index(name) * _SPACING + _SPACING // 2
@@ -37,8 +43,18 @@ class GlobalMemory:
                 writers = self.writers[name][index * dtype.itemsize // 2]
                 if (writers != threads.program[users, None]).any():
                     raise Fault(f"a program reads what it did not write from the output {name}")
+            if name in self.readers:
+                self._note_read(name, index * dtype.itemsize // 2, threads.program[users, None])
             values[users] = data[index]
         return values
+
+    def _note_read(self, name, places, program):
+        """Programs run in any order, so only its one reader may overwrite a place of an input."""
+        readers, before = self.readers[name], self.readers[name][places]
+        _require_alone(self.writers[name][places], program, name)
+        readers[places] = program
+        shared = (before != _NOBODY) & (before != program) | (readers[places] != program)
+        readers[places[shared]] = _SEVERAL
 
     def write(self, addresses, values, threads):
         for name, data, users, index in self._locate(addresses, values.dtype, values.shape[1]):
@@ -47,6 +63,8 @@ class GlobalMemory:
             halves = values.itemsize // 2
             touched = (index[..., None] * halves + np.arange(halves)).reshape(len(index), -1)
             writers, program = self.writers[name], threads.program[users, None]
+            if name in self.readers:
+                _require_alone(self.readers[name][touched], program, name)
             before = writers[touched]
             writers[touched] = program
             if ((before != _NOBODY) & (before != program) | (writers[touched] != program)).any():

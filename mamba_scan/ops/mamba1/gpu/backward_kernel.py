@@ -14,8 +14,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import shared_memory_descriptor as Shared, tensor as Tensor
 
-from mamba_scan.ops.mamba1.gpu import split, staging
+from mamba_scan.ops.mamba1.gpu import pooled, split, staging
 from mamba_scan.ops.mamba1.gpu.layouts import by_channel, patch
+from mamba_scan.ops.mamba1.gpu.pooled import Edges
 from mamba_scan.ops.mamba1.gpu.program import (
     CHUNK,
     Program,
@@ -77,8 +78,15 @@ def mamba_scan_backward(
     initial_state: Tensor,
     mask: Tensor,
     restarts: Tensor,
+    pool: Tensor,
+    loads: Tensor,
+    stores: Tensor,
+    loading: Tensor,
+    storing: Tensor,
     grad_y: Tensor,
     grad_final_state: Tensor,
+    grad_pool: Tensor,
+    aside: Tensor,
     checkpoints: Tensor,
     local: Tensor,
     decay: Tensor,
@@ -126,20 +134,34 @@ def mamba_scan_backward(
         last_slot = gl.minimum(program.end - 1 - chunk, CHUNK - 1) // steps
         chunk_live = load_flags(mask, program, chunk, plan)
         chunk_restarting = load_flags(restarts, program, chunk, plan)
+        chunk_loading = load_flags(loading, program, chunk, plan)
+        chunk_storing = load_flags(storing, program, chunk, plan)
 
         h = entering.index(slots - 1).load(patch(plan))
         checkpoint = _checkpoint(checkpoints, initial_state, program, chunk - CHUNK, plan)
         for i in range(last_slot):
             entering.index(i).store(h)
-            h = _sweep(h, rate, staged, i, restarts, chunk_restarting >> i * steps, plan)
+            if pool is not None and pooled.any_edge(chunk_loading >> i * steps, plan):
+                begins = Edges(loads, chunk_loading >> i * steps, chunk + i * steps)
+                h = _sweep(h, rate, staged, i, None, 0, program, plan, pool, begins)
+            else:
+                h = _sweep(
+                    h, rate, staged, i, restarts, chunk_restarting >> i * steps, program, plan
+                )
         entering.index(slots - 1).store(checkpoint)
 
         for slots_done in range(last_slot + 1):
             slot = last_slot - slots_done
             start = chunk + slot * steps
             live, restarting = chunk_live >> slot * steps, chunk_restarting >> slot * steps
+            beginning, ending = chunk_loading >> slot * steps, chunk_storing >> slot * steps
 
-            tape, dc_parts, y_parts = _replay(h, rate, staged, slot, restarts, restarting, plan)
+            if pool is not None and pooled.any_edge(beginning, plan):
+                begins = Edges(loads, beginning, start)
+                replayed = _replay(h, rate, staged, slot, None, 0, program, plan, pool, begins)
+            else:
+                replayed = _replay(h, rate, staged, slot, restarts, restarting, program, plan)
+            tape, dc_parts, y_parts = replayed
             dc = over_channels(dc_parts, plan)
             store_states(grad_c, masked(dc, mask, live, plan), program, start, plan)
             if z is not None:
@@ -152,7 +174,14 @@ def mamba_scan_backward(
             inputs = fetch(x, b, plan.b_groups, delta, mask, program, start - CHUNK, plan)
             readout = fetch(grad_y, c, plan.c_groups, z, mask, program, start - steps, plan)
 
-            g, da, parts = _walk_back(g, da, tape, rate, staged, slot, restarts, restarting, plan)
+            window = tape, rate, staged, slot
+            if pool is not None and pooled.any_edge(beginning | ending, plan):
+                begins, ends = Edges(loads, beginning, start), Edges(stores, ending, start)
+                g, da, parts = _walk_back(
+                    g, da, window, loading, beginning, program, plan, grad_pool, aside, begins, ends
+                )
+            else:
+                g, da, parts = _walk_back(g, da, window, restarts, restarting, program, plan)
             db_parts, ddrive_parts, ddt_parts = parts
             db = over_channels(db_parts, plan)
             store_states(grad_b, masked(db, mask, live, plan), program, start, plan)
@@ -194,11 +223,15 @@ def _sweep(
     slot: Tensor,
     restarts: Tensor,
     restarting: Tensor,
+    program: Program,
     plan: gl.constexpr,
+    pool: Tensor = None,
+    begins: gl.tuple = None,
 ) -> Tensor:
     """The state after a window."""
     steps: gl.constexpr = plan.tiles.steps
     for t in gl.static_range(steps):
+        h = pooled.loaded(h, pool, None, begins, t, program, plan)
         decay = gl.exp2(per_channel(staged.dt, slot, t, plan) * rate)
         added = per_state(staged.b, slot, t, plan) * per_channel(staged.drive, slot, t, plan)
         h = advanced(h, decay, added, restarts, restarting, t)
@@ -213,12 +246,16 @@ def _replay(
     slot: Tensor,
     restarts: Tensor,
     restarting: Tensor,
+    program: Program,
     plan: gl.constexpr,
+    pool: Tensor = None,
+    begins: gl.tuple = None,
 ) -> tuple[gl.tuple, ...]:
     """The tape, and each thread's parts of dc and y. Only a gate needs y; else it is dropped."""
     tape, dc_parts, y_parts = (), (), ()
     steps: gl.constexpr = plan.tiles.steps
     for t in gl.static_range(steps):
+        h = pooled.loaded(h, pool, None, begins, t, program, plan)
         decay = gl.exp2(per_channel(staged.dt, slot, t, plan) * rate)
         remains = restarted(decay * h, restarts, restarting, t)
         h = remains + per_state(staged.b, slot, t, plan) * per_channel(staged.drive, slot, t, plan)
@@ -232,25 +269,31 @@ def _replay(
 def _walk_back(
     g: Tensor,
     da: Tensor,
-    tape: gl.tuple,
-    rate: Tensor,
-    staged: Staged,
-    slot: Tensor,
+    window: gl.tuple,
     restarts: Tensor,
     restarting: Tensor,
+    program: Program,
     plan: gl.constexpr,
+    grad_pool: Tensor = None,
+    aside: Tensor = None,
+    begins: gl.tuple = None,
+    ends: gl.tuple = None,
 ) -> tuple[Tensor, Tensor, gl.tuple]:
     """`g` before the window, the running `da`, and each thread's parts of db, ddrive and ddt."""
+    tape, rate, staged, slot = window
     db, ddrive, ddt = (), (), ()
     steps: gl.constexpr = plan.tiles.steps
     for t in gl.static_range(steps - 1, -1, -1):
         decay, remains = tape[t]
+        g = pooled.loaded(g, grad_pool, aside, ends, t, program, plan)
         g += per_state(staged.c, 0, t, plan) * per_channel(staged.dy, 0, t, plan)
         db = (dot_own_channels(g, per_channel(staged.drive, slot, t, plan), plan),) + db
         ddrive = (dot_own_states(g, per_state(staged.b, slot, t, plan), plan),) + ddrive
         dexponent = g * remains
         da += dexponent * per_channel(staged.dt, slot, t, plan)
-        g = restarted(g * decay, restarts, restarting, t)
+        g *= decay
+        pooled.store(g, grad_pool, begins, t, program, plan)
+        g = restarted(g, restarts, restarting, t)
         ddt = (dot_own_states(dexponent, rate, plan),) + ddt
     return g, da, (db, ddrive, ddt)
 

@@ -9,12 +9,16 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import tensor as Tensor
 
-from mamba_scan.ops.mamba1.gpu import split, staging
+from mamba_scan.ops.mamba1.gpu import pooled, split, staging
+from mamba_scan.ops.mamba1.gpu.pooled import Edges
 from mamba_scan.ops.mamba1.gpu.program import (
     CHUNK,
+    Program,
     advanced,
     checkpoint_index,
     fetch,
+    load_flags,
+    load_patch,
     load_rate,
     load_skip,
     load_weight,
@@ -42,6 +46,12 @@ def mamba_scan_forward(
     initial_state: Tensor,
     mask: Tensor,
     restarts: Tensor,
+    pool: Tensor,
+    loads: Tensor,
+    stores: Tensor,
+    loading: Tensor,
+    storing: Tensor,
+    aside: Tensor,
     local: Tensor,
     decay: Tensor,
     extent: gl.tuple,
@@ -62,7 +72,13 @@ def mamba_scan_forward(
 
     inputs = fetch(x, b, plan.b_groups, delta, mask, program, program.begin, plan)
     readout = fetch(None, c, plan.c_groups, z, restarts, program, program.begin, plan)
+    beginning = load_flags(loading, program, program.begin, plan)
+    ending = load_flags(storing, program, program.begin, plan)
     h = split.entering(initial_state, local, decay, program, plan)
+    if plan.in_place and pool is not None:
+        entry = gl.load(loads + program.row).to(gl.int64)
+        if entry >= 0:
+            h = load_patch(pool, entry, program, plan)
     for start in range(program.begin, program.end, steps):
         if checkpoints is not None:
             if (start % CHUNK == 0) & (start > 0):
@@ -78,13 +94,16 @@ def mamba_scan_forward(
         staging.put(cs, 0, c_now.to(gl.float32))
         inputs = fetch(x, b, plan.b_groups, delta, mask, program, start + steps, plan)
         readout = fetch(None, c, plan.c_groups, z, restarts, program, start + steps, plan)
+        begins_now, ends_now = beginning, ending
+        beginning = load_flags(loading, program, start + steps, plan)
+        ending = load_flags(storing, program, start + steps, plan)
 
-        parts = ()
-        for t in gl.static_range(steps):
-            kept = gl.exp2(per_channel(dts, 0, t, plan) * rate)
-            added = per_state(bs, 0, t, plan) * per_channel(drives, 0, t, plan)
-            h = advanced(h, kept, added, restarts, restarting, t)
-            parts += (dot_own_states(h, per_state(cs, 0, t, plan), plan),)
+        staged = dts, drives, bs, cs
+        if loading is not None and pooled.any_edge(begins_now | ends_now, plan):
+            begins, ends = Edges(loads, begins_now, start), Edges(stores, ends_now, start)
+            h, parts = _walk(h, rate, staged, None, 0, program, plan, pool, aside, begins, ends)
+        else:
+            h, parts = _walk(h, rate, staged, restarts, restarting, program, plan)
 
         y_now = over_states(parts, plan)
         if d is not None:
@@ -93,8 +112,39 @@ def mamba_scan_forward(
             y_now *= z_now.to(gl.float32) * sigmoid(z_now.to(gl.float32))
         store_channels(y, masked(y_now, mask, live, plan), program, start, plan)
 
-    if plan.in_place:
+    if plan.in_place and pool is not None:
+        if entry >= 0:
+            store_patch(pool, entry, h, program, plan)
+    elif plan.in_place:
         store_patch(initial_state, program.row, h, program, plan)
     elif final_state is not None:
         if program.span == program.spans - 1:
             store_patch(final_state, program.row, h, program, plan)
+
+
+@gluon.jit
+def _walk(
+    h: Tensor,
+    rate: Tensor,
+    staged: gl.tuple,
+    restarts: Tensor,
+    restarting: Tensor,
+    program: Program,
+    plan: gl.constexpr,
+    pool: Tensor = None,
+    aside: Tensor = None,
+    begins: gl.tuple = None,
+    ends: gl.tuple = None,
+) -> tuple[Tensor, gl.tuple]:
+    """The state after a window, and each thread's parts of y."""
+    dts, drives, bs, cs = staged
+    parts = ()
+    steps: gl.constexpr = plan.tiles.steps
+    for t in gl.static_range(steps):
+        h = pooled.loaded(h, pool, aside, begins, t, program, plan)
+        kept = gl.exp2(per_channel(dts, 0, t, plan) * rate)
+        added = per_state(bs, 0, t, plan) * per_channel(drives, 0, t, plan)
+        h = advanced(h, kept, added, restarts, restarting, t)
+        parts += (dot_own_states(h, per_state(cs, 0, t, plan), plan),)
+        pooled.store(h, pool, ends, t, program, plan)
+    return h, parts

@@ -15,6 +15,7 @@ from mamba_scan.ops.mamba1.gpu.program import (
     Program,
     advanced,
     fetch,
+    load_flags,
     load_patch,
     load_rate,
     load_weight,
@@ -42,12 +43,18 @@ def mamba_scan_summary(
     delta_bias: Tensor,
     mask: Tensor,
     restarts: Tensor,
+    reading: Tensor,
+    aside: Tensor,
     extent: gl.tuple,
     local: Tensor,
     decay: Tensor,
     plan: gl.constexpr,
 ) -> None:
-    """`source` and `projection` are `x` and `b` in the forward, `dy` and `c` in the backward."""
+    """`source` and `projection` are `x` and `b` in the forward, `dy` and `c` in the backward.
+
+    With slots, `reading` marks the steps that read an entry of the pool, or of its gradient. Only
+    the last of them reaches the end of the span, and what it reads is in `aside`.
+    """
     forward: gl.constexpr = plan.direction == "forward"
     groups: gl.constexpr = plan.b_groups if forward else plan.c_groups
     steps: gl.constexpr = plan.tiles.steps
@@ -61,6 +68,7 @@ def mamba_scan_summary(
     state = gl.zeros_like(rate)
     elapsed = gl.full([1, plan.tiles.channels], 0.0, gl.float32, patch(plan))
     any_restart = 0
+    entry = None if aside is None else load_patch(aside, span_index(program), program, plan)
     # No span follows the last, so nothing reads its summary.
     is_read = program.span != (program.spans - 1 if forward else 0)
     windows = gl.where(is_read, gl.cdiv(program.end - program.begin, steps), 0)
@@ -81,13 +89,16 @@ def mamba_scan_summary(
         staging.put(projections, 0, masked(projection_now, mask, live, plan))
         if restarts is not None:
             any_restart |= restarting
+        reads = load_flags(reading, program, start, plan)
         start += steps if forward else -steps
         inputs = fetch(source, projection, groups, delta, mask, program, start, plan)
         readout = fetch(None, None, 1, z, restarts, program, start, plan)
 
         lately = gl.zeros_like(elapsed)  # summed apart, so that rounding errors grow slowly
         for i in gl.static_range(steps):
-            state = _advance(state, rate, dts, drives, projections, restarts, restarting, i, plan)
+            state = _advance(
+                state, rate, dts, drives, projections, restarts, restarting, entry, reads, i, plan
+            )
             lately += per_channel(dts, 0, i, plan)
         elapsed += lately
 
@@ -105,14 +116,18 @@ def _advance(
     projections: Shared,
     restarts: Tensor,
     restarting: Tensor,
+    entry: Tensor,
+    reads: Tensor,
     i: gl.constexpr,
     plan: gl.constexpr,
 ) -> Tensor:
     t: gl.constexpr = i if plan.direction == "forward" else plan.tiles.steps - 1 - i
     decay = gl.exp2(per_channel(dts, 0, t, plan) * rate)
     added = per_state(projections, 0, t, plan) * per_channel(drives, 0, t, plan)
+    if entry is not None:
+        state = gl.where((reads >> t) & 1 != 0, entry, state)
     if plan.direction == "forward":
-        return advanced(state, decay, added, restarts, restarting, t)
+        return advanced(state, decay, added, restarts if entry is None else None, restarting, t)
     else:
         return restarted(decay * (state + added), restarts, restarting, t)
 

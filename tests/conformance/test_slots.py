@@ -1,0 +1,441 @@
+"""Slots, for every operator. The truth is a call without slots that has a row for each sequence."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+
+import mamba_scan
+from mamba_scan.core import samples
+from mamba_scan.ops import OPERATORS
+from tests.support import cases, programs
+
+ROWS, ENTRIES = 3, 24
+
+
+@pytest.fixture(scope="module", params=OPERATORS)
+def op(request):
+    return OPERATORS[request.param]
+
+
+@pytest.fixture
+def served(op, implementation):
+    """The implementation, unless it is one that refuses slots."""
+    kernels = op.kernels_for(implementation)
+    if implementation not in ("reference", "xla") and not (kernels and kernels.takes_slots):
+        pytest.skip("it does not take slots")
+    return implementation
+
+
+def chunk_of(op):
+    return op.chunk or 32
+
+
+def draw(op, length=None, options=None, dtype="float32", rows=ROWS):
+    """The arrays of a call, the pool among them, and its switches. By default, three chunks."""
+    shape = (rows, length or 2 * chunk_of(op) + 11, *op.ragged_shape[2:])
+    options = {*(op.options if options is None else options), "initial_state"}
+    given = samples.draw(op, shape, options, dtype)
+    arrays = {name: value for name, value in given.items() if isinstance(value, np.ndarray)}
+    state = arrays["initial_state"]
+    pool = np.random.default_rng(3).standard_normal((ENTRIES, *state.shape[1:]))
+    switches = tuple((name, value) for name, value in given.items() if name not in arrays)
+    return arrays | {"initial_state": pool.astype(state.dtype)}, switches
+
+
+def by_step(arrays):
+    steps = arrays["x"].shape[:2]
+    return {name: value for name, value in arrays.items() if value.shape[:2] == steps}
+
+
+def at(arrays, *index):
+    return arrays | {name: value[index] for name, value in by_step(arrays).items()}
+
+
+def scan(op, switches, implementation, arrays, slots):
+    function = getattr(mamba_scan, op.functions[0])
+    choices = {"implementation": implementation, "return_final_state": True}
+    return function(**arrays, **dict(switches), slots=slots, **choices)
+
+
+def step(op, switches, implementation, arrays, slots):
+    arrays = dict(arrays)
+    function, pool = getattr(mamba_scan, op.functions[1]), arrays.pop("initial_state")
+    return function(pool, **arrays, **dict(switches), slots=slots, implementation=implementation)
+
+
+def separately(op, switches, implementation, arrays, slots):
+    """Row `n` of this call is the sequence that names entry `n`, with all other steps masked."""
+    own = slots == jnp.arange(len(arrays["initial_state"]))[:, None, None]
+    rows, mask = own.any(2).argmax(1), own.any(1)
+    y, pool = scan(op, switches, implementation, at(arrays, rows) | {"mask": mask}, None)
+    return jnp.zeros_like(arrays["x"]).at[rows].add(y), pool
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
+def solve(function, op, switches, implementation, arrays, slots):
+    """The results, and the gradient of every array."""
+    run = functools.partial(function, op, switches, implementation, slots=slots)
+    (y, pool), pull_back = jax.vjp(run, arrays)
+    rng = np.random.default_rng(1)
+    # Whole numbers, which every type holds.
+    (gradients,) = pull_back(tuple(rng.integers(-3, 4, v.shape).astype(v.dtype) for v in (y, pool)))
+    return {"y": y, "final_state": pool} | {"d" + name: g for name, g in gradients.items()}
+
+
+def expected(op, switches, arrays, slots):
+    with jax.enable_x64():
+        wide = {name: value.astype("float64") for name, value in arrays.items()}
+        return jax.device_get(solve(separately, op, switches, "reference", wide, slots))
+
+
+def assert_conforms(op, switches, implementation, arrays, slots):
+    got = jax.device_get(solve(scan, op, switches, implementation, arrays, slots))
+    cases.assert_accurate(got, expected(op, switches, arrays, slots))
+    unnamed = np.setdiff1d(np.arange(ENTRIES), slots)
+    assert got["final_state"][unnamed].tobytes() == arrays["initial_state"][unnamed].tobytes()
+
+
+def assert_close(got, want):
+    for left, right in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert left.shape == right.shape
+        assert cases.error(left, np.asarray(right)) < 5e-5
+
+
+def starting_at(length, *starts_by_row):
+    """Slots in which sequences start at these steps, and at the first, in shuffled entries."""
+    starts = np.array([np.isin(np.arange(length), (0, *starts)) for starts in starts_by_row])
+    entries = np.random.default_rng(0).permutation(ENTRIES).astype("int32")
+    return entries[starts.cumsum().reshape(starts.shape) - 1]
+
+
+def chunk_edges(length, k):
+    """On a GPU these are the edges of a split sequence's parts too."""
+    around = (k - 1, k, k + 1, 2 * k - 1, 2 * k, 2 * k + 1)
+    return starting_at(length, around, (k - 1, 2 * k + 1), (k, 2 * k))
+
+
+def single_tokens(length, k):
+    return starting_at(length, (1, 2, 3, length - 2, length - 1), (), (5, 6, length - 6))
+
+
+def padding(length, k):
+    """Before, inside and between sequences, for a whole chunk, and for a whole row."""
+    slots = starting_at(length, (9, 2 * k + 5), (), (k + 3,))
+    slots[0, :4] = slots[0, k - 2 : 2 * k + 2] = slots[1] = slots[2, k - 3 : k + 3] = -1
+    slots[2, 7:9] = slots[2, -4:] = -ENTRIES
+    return slots
+
+
+@pytest.mark.parametrize("reverse", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("pattern", [chunk_edges, single_tokens, padding])
+def test_each_sequence_runs_from_and_to_its_entry(op, served, pattern, reverse):
+    arrays, switches = draw(op)
+    switches += (("reverse", True),) * reverse
+    assert_conforms(op, switches, served, arrays, pattern(arrays["x"].shape[1], chunk_of(op)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("length", "dtype"), [(1, "float32"), (13, "bfloat16")])
+def test_short_calls_with_no_options(op, served, length, dtype):
+    arrays, switches = draw(op, length, (), dtype)
+    slots = starting_at(length, (1, 7), (), (12,))
+    slots[1, -1] = -1
+    got = solve(scan, op, switches, served, arrays, slots)
+    for name, value in expected(op, switches, arrays, slots).items():
+        assert cases.error(got[name], value) < 5e-5 + 4 * float(jnp.finfo(dtype).eps), name
+
+
+def test_a_nan_in_the_pool_harms_only_its_sequence(op, served):
+    arrays, switches = draw(op)
+    slots = chunk_edges(arrays["x"].shape[1], chunk_of(op))
+    clean = jax.device_get(solve(scan, op, switches, served, arrays, slots))
+    harmed = [slots[0, 0], slots[1, chunk_of(op)], 0, *np.setdiff1d(np.arange(ENTRIES), slots)]
+    arrays["initial_state"][harmed] = np.nan
+    got = jax.device_get(solve(scan, op, switches, served, arrays, slots))
+    assert np.isnan(got["y"][0, 0]).all()
+    spared_steps, spared_entries = ~np.isin(slots, harmed), np.setdiff1d(slots, harmed)
+    for name in ("y", *("d" + name for name in by_step(arrays))):
+        np.testing.assert_array_equal(got[name][spared_steps], clean[name][spared_steps], name)
+    for name in ("final_state", "dinitial_state"):
+        np.testing.assert_array_equal(got[name][spared_entries], clean[name][spared_entries], name)
+
+
+def test_traced_invalid_sequences_get_nan_and_change_nothing(op, served):
+    arrays, switches = draw(op)
+    slots = starting_at(arrays["x"].shape[1], (10, 20, 30), (40,), (50, 60))
+    slots[0, 20:30], slots[1, 40:], slots[2, :50] = slots[0, 0], slots[2, -1], ENTRIES
+    invalid = np.isin(slots, (slots[0, 0], slots[2, -1], ENTRIES))
+    got = jax.tree.map(np.array, solve(scan, op, switches, served, arrays, slots))
+    assert np.isnan(got["y"][invalid]).all()
+    got["y"][invalid] = 0
+    cases.assert_accurate(got, expected(op, switches, arrays, np.where(invalid, -1, slots)))
+
+
+def test_a_stream_cut_anywhere_equals_one_call(op, served):
+    arrays, switches = draw(op)
+    length, k = arrays["x"].shape[1], chunk_of(op)
+    slots = starting_at(length, (k, k + 9), (2,), (k + 1,))
+    outputs, pool = [], arrays["initial_state"]
+    for first, stop in itertools.pairwise((0, 2, k + 9, length)):
+        # Padding gives each piece the same shape, and so one compile.
+        piece = np.where((first <= np.arange(length)) & (np.arange(length) < stop), slots, -1)
+        got = solve(scan, op, switches, served, arrays | {"initial_state": pool}, piece)
+        outputs, pool = [*outputs, got["y"]], np.asarray(got["final_state"])
+    got = {"y": sum(outputs), "final_state": pool}
+    cases.assert_accurate(got, expected(op, switches, arrays, slots))
+
+
+def test_steps_advance_the_entries_that_they_name(op, served):
+    arrays, switches = draw(op)
+    slots = np.full(arrays["x"].shape[:2], -1, "int32")
+    slots[:, :3] = [[23, 23, 23], [0, -1, 0], [-1, 5, 7]]
+    advance = jax.jit(functools.partial(step, op, switches, served))
+    y, pool = np.zeros_like(arrays["x"]), arrays["initial_state"]
+    for t in range(3):
+        y[:, t], pool = advance(at_time(arrays, t, pool), slots[:, t])
+    cases.assert_accurate({"y": y, "final_state": pool}, expected(op, switches, arrays, slots))
+
+    for wrong in ([4, 2, 4], [ENTRIES, 2, 2**31 - 1]):
+        y, after = advance(at_time(arrays, 0, pool), np.int32(wrong))
+        assert np.isnan(y[::2]).all()
+        assert np.isfinite(y[1]).all()
+        assert np.unique(np.nonzero(after != pool)[0]).tolist() == [2]
+
+
+def at_time(arrays, t, pool):
+    return at(arrays, slice(None), t) | {"initial_state": pool}
+
+
+UNIT = {
+    "mamba1": lambda x: {"x": x[..., None], "a": np.full((1, 1), -np.log(2), "float32")},
+    "mamba2": lambda x: {"x": x[..., None, None], "a": np.full(1, -np.log(2), "float32")},
+}
+
+
+def unit(op, x, pool):
+    """Each step halves the state and adds `x`."""
+    if op.name not in UNIT:
+        pytest.skip("it has no decay")
+    arrays = UNIT[op.name](x := np.float32(x))
+    ones = dict.fromkeys(("b", "c", "delta"), np.ones((*x.shape, 1), "float32"))
+    shape = (-1, *[1] * len(op.axes["initial_state"]))
+    return arrays | ones | {"initial_state": np.float32(pool).reshape(shape)}
+
+
+@pytest.mark.slow
+def test_known_faults(op, served):
+    arrays = unit(op, range(1, 8), [0, 4, 8])
+    y, pool = scan(op, (), served, arrays, np.array([0, 0, 0, 1, 1, 1, 2]))
+    np.testing.assert_allclose(y.ravel(), [1, 2.5, 4.25, 6, 8, 10, 11], 1e-5)
+    np.testing.assert_allclose(pool.ravel(), [4.25, 10, 11], 1e-5)
+    y, pool = step(op, (), served, unit(op, [1, 9, 9], [2, 4, 8]), np.array([1, -1, -1]))
+    np.testing.assert_allclose(y.ravel(), [3, 0, 0], 1e-5)
+    np.testing.assert_allclose(pool.ravel(), [2, 3, 8], 1e-5)
+
+
+def small(op, rows=2):
+    arrays, switches = draw(op, 7, (), rows=rows)
+    slots = starting_at(7, *[(2, 3), (5,), (), (1,)][:rows])
+    slots[1, 1] = -1
+    return jax.tree.map(jnp.asarray, arrays), switches, slots
+
+
+def twice(value):
+    return jnp.stack([value, 0.5 * value])
+
+
+def grad(f):
+    return jax.grad(lambda arrays, slots: sum(jnp.sin(v).sum() for v in f(arrays, slots)))
+
+
+def jvp(f):
+    return lambda arrays, slots: jax.jvp(functools.partial(f, slots=slots), (arrays,), (arrays,))
+
+
+def over_slots(f):
+    return lambda arrays, slots: jax.vmap(f, (None, 0))(arrays, jnp.stack([slots, slots[::-1]]))
+
+
+def over_arrays(f):
+    return lambda arrays, slots: jax.vmap(f, (0, None))(jax.tree.map(twice, arrays), slots)
+
+
+TRANSFORMS = {
+    "vmap": over_slots,
+    "grad of vmap": lambda f: grad(over_arrays(f)),
+    "jvp": jvp,
+    "jvp of grad": lambda f: jvp(grad(f)),
+    "grad of grad": lambda f: grad(lambda *v: [grad(f)(*v)["initial_state"]]),
+}
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize(
+    "name", [n if "of" not in n else pytest.param(n, marks=pytest.mark.slow) for n in TRANSFORMS]
+)
+def test_transformations(op, name):
+    arrays, switches, slots = small(op)
+    got, want = (
+        jax.jit(TRANSFORMS[name](functools.partial(function, op, switches, chosen)))(arrays, slots)
+        for function, chosen in ((scan, None), (separately, "reference"))
+    )
+    assert_close(got, want)
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_a_step_has_gradients(op):
+    arrays, switches, _ = small(op)
+    slots = np.int32([5, 2])
+
+    def one_step(function, arrays, slots):
+        if function is step:
+            return step(op, switches, None, at(arrays, slice(None), 0), slots)
+        return scan(op, switches, None, at(arrays, slice(None), slice(1)), slots[:, None])
+
+    got, want = (jax.jit(grad(functools.partial(one_step, f)))(arrays, slots) for f in (step, scan))
+    assert_close(got, want)
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize("rows", [None, pytest.param("rows", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+def test_each_device_keeps_its_own_channels_of_the_pool(op, kind, rows):
+    arrays, switches, slots = small(op)
+    run = functools.partial(scan, op, switches, None)
+    mesh = jax.make_mesh((2, 2), ("rows", "channels"), (kind, kind), devices=jax.devices("cpu"))
+    channels = [None] * (1 + op.axes["initial_state"].index("d")) + ["channels"]
+    specs = {"x": (rows, None, "channels"), "initial_state": channels}
+
+    def placed(value, spec):
+        return jax.device_put(value, NamedSharding(mesh, jax.P(*spec)))
+
+    given = {name: placed(v, specs.get(name, ())) for name, v in arrays.items()}
+    given = given, placed(slots, (rows,))
+    program = jax.jit(run).lower(*given).compile()
+    y, pool = program(*given)
+    assert_close((y, pool), jax.jit(run)(arrays, slots))
+    assert pool.sharding.is_equivalent_to(given[0]["initial_state"].sharding, pool.ndim)
+    assert rows or not programs.collectives(program)
+    want = jax.jit(grad(run))(arrays, slots)
+    with jax.set_mesh(mesh):
+        assert_close(jax.jit(grad(run))(*given), want)
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_under_shard_map_each_device_has_a_pool_of_its_own(op):
+    arrays, switches, slots = small(op)
+    slots = np.stack([slots[0], slots[0]])
+    run = functools.partial(scan, op, switches, None)
+    mesh = jax.make_mesh((2,), ("rows",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    split, pool = jax.P("rows"), arrays["initial_state"]
+    arrays["initial_state"] = jnp.concatenate([pool, -pool])
+    specs = {n: split if n in (*by_step(arrays), "initial_state") else jax.P() for n in arrays}
+    local = jax.shard_map(run, mesh=mesh, in_specs=(specs, split), out_specs=split)
+    whole = slots + np.int32([[0], [ENTRIES]])
+    assert_close(jax.jit(grad(local))(arrays, slots), jax.jit(grad(run))(arrays, whole))
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_a_mask_hides_steps_whatever_their_slots(op):
+    arrays, switches, slots = small(op)
+    hidden = np.where(slots < 0, 1 << 40, slots.astype("int64"))
+    got = scan(op, switches, None, arrays | {"mask": slots >= 0}, hidden)
+    assert_close(got, scan(op, switches, None, arrays, slots))
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_many_rows_find_their_duplicates_too(op):
+    arrays, switches = draw(op, 1, (), rows=300)
+    slots = np.full(300, -1, "int8")
+    slots[[0, 100, 200, 299]] = 3, 4, 100, 3
+    run = jax.jit(functools.partial(step, op, switches, None))
+    y, pool = run(at(arrays, slice(None), 0), slots)
+    assert np.unique(np.isnan(y).nonzero()[0]).tolist() == [0, 200, 299]
+    assert np.unique(np.nonzero(pool != arrays["initial_state"])[0]).tolist() == [4]
+
+
+@pytest.mark.usefixtures("on_cpu")
+def test_an_empty_pool_serves_only_padding(op):
+    arrays, switches, slots = small(op)
+    arrays["initial_state"] = arrays["initial_state"][:0]
+    y, pool = jax.jit(functools.partial(scan, op, switches, None))(arrays, slots)
+    assert len(pool) == 0
+    assert np.isnan(y[slots >= 0]).all()
+    assert not y[slots < 0].any()
+
+
+@pytest.mark.parametrize(
+    ("slots", "message"),
+    [
+        ([[0] * 7, [ENTRIES] * 7], f"entry {ENTRIES}, and the pool has {ENTRIES}"),
+        ([[0] * 7, [1 << 32] * 7], "entry 4294967296"),
+        ([[0] * 7, [0] * 7], "entry 0 in two sequences"),
+        ([[0] * 7, [1, 1, 2, -1, 1, 1, 1]], "entry 1 in two sequences"),
+        ([0] * 7, r"slots has shape \(7,\); expected \[B, L\]"),
+    ],
+)
+def test_known_invalid_slots_are_refused(op, slots, message):
+    arrays, switches, _ = small(op)
+    with pytest.raises(ValueError, match=message):
+        scan(op, switches, None, arrays, np.array(slots))
+
+
+def test_other_refusals(op):
+    arrays, switches, slots = small(op)
+    pool = arrays["initial_state"]
+    for change, message in [
+        ({"segment_ids": slots}, "cannot be combined"),
+        ({"sequence_axis": "time"}, "cannot be combined"),
+        ({"initial_state": None}, "needs a pool"),
+        ({"initial_state": pool[..., 1:]}, r"expected a pool \[N"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            scan(op, switches, None, arrays | change, slots)
+    with pytest.raises(TypeError, match="slots has type float32"):
+        scan(op, switches, None, arrays, np.float32(slots))
+    with pytest.raises(ValueError, match="entry 3 in two sequences"):
+        step(op, switches, None, at(arrays, slice(None), 0), jnp.array([3, 3]))
+    if op.name in UNIT:
+        with pytest.raises(TypeError, match="expected float32"):
+            scan(op, switches, None, arrays | {"initial_state": pool.astype("bfloat16")}, slots)
+
+
+def test_back_ends_without_slots_refuse_them_by_name(op, implementation):
+    kernels = op.kernels_for(implementation)
+    if not kernels or kernels.takes_slots:
+        pytest.skip("it takes slots")
+    arrays, switches, slots = small(op)
+    with pytest.raises(ValueError, match=f"'{implementation}'.*does not take slots"):
+        scan(op, switches, implementation, arrays, slots)
+
+
+def donating(function, op, implementation, entries=4096):
+    """A function of the pool and the rest, and the types of those. The pool dwarfs all else."""
+    arrays, switches = draw(op)
+    arrays = arrays if function is scan else at(arrays, slice(None), 0)
+    pool = arrays.pop("initial_state")
+    pool = jax.ShapeDtypeStruct((entries, *pool.shape[1:]), pool.dtype)
+    slots = np.zeros(arrays["x"].shape[: 2 if function is scan else 1], "int32")
+
+    def run(pool, arrays, slots):
+        return function(op, switches, implementation, arrays | {"initial_state": pool}, slots)
+
+    return run, (pool, arrays, slots)
+
+
+def assert_in_place(program, pool):
+    size, memory = pool.size * pool.dtype.itemsize, program.memory_analysis()
+    assert memory.alias_size_in_bytes >= size > memory.temp_size_in_bytes
+
+
+@pytest.mark.usefixtures("on_cpu")
+@pytest.mark.parametrize("chosen", [None, "xla"])
+@pytest.mark.parametrize("function", [step, scan])
+def test_a_donated_pool_is_not_copied_on_a_cpu(op, function, chosen):
+    run, arguments = donating(function, op, chosen, 1 << 16)
+    assert_in_place(jax.jit(run, donate_argnums=0).lower(*arguments).compile(), arguments[0])
