@@ -296,6 +296,9 @@ class _Machine:
             return self.put(result, np.full(self.size, value, wide))
         self._read(*self._addresses(modifiers, operand), dtype, _listed(result))
 
+    def _prefetch(self, modifiers, operand):
+        """Only a hint, whatever its address."""
+
     def _st(self, modifiers, operand, source):
         self._write(*self._addresses(modifiers, operand), TYPES[modifiers[-1]], _listed(source))
 
