@@ -9,6 +9,7 @@ from typing import Any
 from mamba_scan import GpuTiles
 from mamba_scan._files import write_atomically
 from mamba_scan.bench import DTYPES, read_record
+from mamba_scan.core.proof import CHECKED
 from mamba_scan.ops import OPERATORS
 from mamba_scan.targets.gpu.chip import LIMITS
 from mamba_scan.tiles import DIRECTIONS, Key, Table, Tiles
@@ -39,6 +40,16 @@ def tables() -> Iterator[Table]:
         yield modelled(family, [row for row in counts if row["family"] == family])
     for path in sorted(RECORDS.glob("tune-*.json")):
         yield measured(path)
+
+
+def checked() -> str:
+    """The operators whose kernels have passed `check`, by device kind, as `core/checked.json`."""
+    passed: dict[str, set[str]] = {}
+    for record in map(read_record, sorted(RECORDS.glob("check-*.json"))):
+        if record["status"] == "pass":
+            ops = (row["op"] for row in record["results"])
+            passed.setdefault(record["device"]["device_kind"], set()).update(ops)
+    return json.dumps({kind: sorted(ops) for kind, ops in passed.items()}) + "\n"
 
 
 def measured(path: Path) -> Table:
@@ -82,6 +93,7 @@ def cost(row: dict[str, Any], states: int) -> float:
 
 
 def main() -> None:
+    write_atomically(CHECKED, checked())
     for table in tables():
         write_atomically(SHIPPED / file_name(table.kind, table.device_kind), table.to_json())
 

@@ -1,6 +1,7 @@
 import pytest
 
 from mamba_scan import GpuTiles
+from mamba_scan.core.proof import CHECKED
 from mamba_scan.targets.gpu.chip import LIMITS, RESERVED_SHARED_BYTES
 from mamba_scan.tiles import Device, Table
 from mamba_scan.tiles._table import SHIPPED, file_name
@@ -15,6 +16,10 @@ def test_the_tables_are_what_the_records_give():
     assert all(table.kernel_version == table.kind.kernel_version for table in built.values())
     measured = {table.kind.implementation for table in built.values() if table.source == "measured"}
     assert "numba" in measured
+
+
+def test_only_devices_with_a_passing_record_skip_the_proof():
+    assert CHECKED.read_text() == build.checked()
 
 
 def distinct_entries():
