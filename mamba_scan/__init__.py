@@ -10,6 +10,7 @@ from mamba_scan.ops.mamba1.gpu.tiles import GpuTiles
 from mamba_scan.ops.mamba1.tpu.tiles import TpuTiles
 from mamba_scan.ops.mamba2.api import compute_mamba2_scan, mamba2_step
 from mamba_scan.ops.mamba2.cpu.tiles import Mamba2CpuTiles
+from mamba_scan.ops.mamba2.gpu.tiles import Mamba2GpuTiles
 from mamba_scan.tiles import TileConfig
 
 __version__ = "0.1.0"
@@ -19,6 +20,7 @@ __all__ = [
     "Explanation",
     "GpuTiles",
     "Mamba2CpuTiles",
+    "Mamba2GpuTiles",
     "TileConfig",
     "TpuTiles",
     "causal_conv1d",

@@ -6,6 +6,7 @@ from mamba_scan.core.operator import Kernels, Operator, Splitting
 from mamba_scan.ops.mamba2 import reference, samples, xla
 from mamba_scan.ops.mamba2.checks import canonical
 from mamba_scan.ops.mamba2.cpu.tiles import Mamba2CpuTiles
+from mamba_scan.ops.mamba2.gpu.tiles import Mamba2GpuTiles
 from mamba_scan.ops.mamba2.operands import (
     AXES,
     CHUNK,
@@ -41,7 +42,10 @@ MAMBA2 = Operator(
     reference=reference.forward,
     xla_forward=xla.forward,
     xla_backward=xla.backward,
-    kernels=(Kernels(Mamba2CpuTiles, "mamba_scan.ops.mamba2.cpu.launches"),),
+    kernels=(
+        Kernels(Mamba2GpuTiles, "mamba_scan.ops.mamba2.gpu.launches"),
+        Kernels(Mamba2CpuTiles, "mamba_scan.ops.mamba2.cpu.launches"),
+    ),
     splitting=Splitting(_log_decay, _decayed),
     options=("z", "delta_bias", "groups", "delta_softplus", "delta_limit", "a_per_step"),
     draw=samples.draw,

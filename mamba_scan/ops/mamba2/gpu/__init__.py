@@ -1,0 +1,1 @@
+"""Kernels on tensor cores, in Gluon and Triton."""
