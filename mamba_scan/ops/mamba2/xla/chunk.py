@@ -17,6 +17,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mamba_scan.core.arrays import Arrays, zero_where_masked
+from mamba_scan.ops.mamba2.xla.product import product
 
 _GRID = 2.0**10
 """Multiples of one over this add up exactly in float32, over any chunk."""
@@ -29,6 +30,7 @@ class Chunk:
         self.steps, self.d, self.mask = steps, d, steps.get("mask")
         self.bands = math.lcm(steps["b"].shape[-2], steps["c"].shape[-2])
         self.precision = "default" if steps["x"].dtype == jnp.bfloat16 else "highest"
+        self._product = partial(product, precision=self.precision)
         self.x, self.dt = self._by_band(self._read("x")), self._by_band(self._read("dt")[..., None])
         self.u = self.dt * self.x
         self.b, self.c = (
@@ -100,9 +102,9 @@ class Chunk:
         du = stored + self._mix(overlaps * self.between, dy, back=True)
         dmixing = self._causal(self._product("tghp,ighp->ghti", dy, self.u) * self.between)
         doverlaps = dmixing.sum(-3, keepdims=True)
-        db = late(self._product("tghp,sghp->tgs", self.leaving * self.u, dh))
+        db = late(self._product("sghp,tghp->tgs", dh, self.leaving * self.u))
         db += self._mix(doverlaps, self.c[..., None, :], back=True)[..., 0, :]
-        dc = early(self._product("tghp,sghp->tgs", dy_entering, h))
+        dc = early(self._product("sghp,tghp->tgs", h, dy_entering))
         dc += self._mix(doverlaps, self.b[..., None, :])[..., 0, :]
 
         kept = zero_where_masked(self.across * dh, self.whole)
@@ -170,10 +172,6 @@ class Chunk:
     def _in_last(self, by_head: Array) -> Array:
         assert self.last is not None
         return jnp.where(self.last[..., None, None, :], by_head, 0)
-
-    def _product(self, spec: str, left: Array, right: Array) -> Array:
-        spec = "..." + spec.replace(",", ",...").replace(">", ">...")
-        return jnp.einsum(spec, left, right, precision=self.precision)
 
     def _read(self, name: str) -> Array:
         return zero_where_masked(self.steps[name], self.mask).astype(self.steps["dt"].dtype)
