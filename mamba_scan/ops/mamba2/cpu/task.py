@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from mamba_scan.ops.mamba2.cpu.matrices import Matrix, row_spans, strips
 from mamba_scan.ops.mamba2.cpu.tiles import Mamba2CpuTiles
-from mamba_scan.targets.cpu import emit
-from mamba_scan.targets.cpu.emit import I32, Int, IntLike, loop
+from mamba_scan.targets.cpu.emit import Int, IntLike, loop
 from mamba_scan.targets.cpu.functions import sigmoid
 from mamba_scan.targets.cpu.memory import Arena, Buffer, Lanes, Span
 from mamba_scan.targets.cpu.plan import N, Sizes
@@ -82,8 +81,8 @@ class Task:
 
     def entry(self, name: str, time: IntLike) -> tuple[Int, Int]:
         """What `loads` or `stores` holds, and whether that is an entry of the pool."""
-        entry = emit.load(self.buffers[name].at(self.row, time), I32)
-        return entry, entry < self.sizes.entries  # widened without its sign, -1 is huge
+        entry = self.buffers[name].integer(self.row, time)
+        return entry, (entry >= 0) & (entry < self.sizes.entries)
 
 
 class Head:
