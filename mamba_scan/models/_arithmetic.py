@@ -27,13 +27,13 @@ def rms_norm(values: Array, weight: Array | None, epsilon: float) -> Array:
     unit = wide * jax.lax.rsqrt((wide**2).mean(-1, keepdims=True) + epsilon)
     if weight is None:
         return unit.astype(values.dtype)
-    return unit.astype(weight.dtype) * jnp.broadcast_to(weight, unit.shape)
+    return unit.astype(weight.dtype) * jax.lax.broadcast_to_rank(weight, unit.ndim)
 
 
 def project(layer: eqx.nn.Linear, inputs: Array) -> Array:
     outputs = product(inputs, layer.weight)
     if layer.bias is not None:
-        outputs += jnp.broadcast_to(layer.bias.astype(outputs.dtype), outputs.shape)
+        outputs += jax.lax.broadcast_to_rank(layer.bias.astype(outputs.dtype), outputs.ndim)
     return outputs.astype(promoted(inputs.dtype, layer.weight.dtype))
 
 

@@ -21,8 +21,8 @@ _LEAST_ROOM = 1024
 
 
 def stop_table(stop_tokens: Any, vocabulary: int) -> np.ndarray:
-    """True at each token that ends a row. One more entry, the last, is for the -1 of a NaN."""
-    table = np.arange(vocabulary + 1) == vocabulary
+    """True at each token that ends a row."""
+    table = np.zeros(vocabulary, bool)
     if stop_tokens is None:
         return table
     if is_traced(stop_tokens):
@@ -101,14 +101,18 @@ def _decode(
 ) -> Array:
     """[B, room]. The first `count` of each row are its new tokens."""
 
+    def stopped(token: Array) -> Array:
+        is_token = token[:, None] == jnp.arange(len(stops), dtype=token.dtype)[None]
+        return (token < 0) | (is_token & stops[None]).any(1)
+
     def unfinished(carry: Any) -> Array:
         position, token, *_ = carry
-        return (position < count) & ~stops[token].all()
+        return (position < count) & ~stopped(token).all()
 
     def advance(carry: Any) -> Any:
         position, token, states, text = carry
         hidden, states = model.step(token, states)
-        token = jnp.where(stops[token], token, sampler.pick(model.logits(hidden), position))
+        token = jnp.where(stopped(token), token, sampler.pick(model.logits(hidden), position))
         return position + 1, token, states, text.at[:, position].set(token)
 
     first = sampler.pick(model.logits(hidden), 0)

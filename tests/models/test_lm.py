@@ -4,6 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.sharding import AxisType
 
 from mamba_scan.models import MambaLM
 from tests.models.small import CONFIGS, TOKENS, assert_same, assert_same_bits, small_model
@@ -123,6 +124,21 @@ def test_remat_keeps_less_and_gives_the_same_gradient(either):
 
     assert kept(True) < kept(False) / 2
     assert_same(*(jax.jit(lambda remat=remat: pullback(remat)(1.0))() for remat in (True, False)))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_rows_stay_on_their_devices(model, kind):
+    def loss(model, tokens):
+        return (model(tokens, segment_ids=tokens // 25, mask=tokens % 5 > 0) ** 2).mean()
+
+    gradient = jax.jit(jax.grad(loss))
+    want = gradient(model, TOKENS)
+    with jax.set_mesh(jax.make_mesh((2,), ("rows",), (kind,), devices=jax.devices("cpu")[:2])):
+        placed = jax.device_put(model, jax.P()), jax.device_put(TOKENS, jax.P("rows"))
+        compiled = gradient.lower(*placed).compile()
+        assert_same(compiled(*placed), want)
+    assert "all-gather" not in compiled.as_text()
 
 
 def test_initial_weights(either):
