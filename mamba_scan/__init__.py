@@ -3,6 +3,7 @@
 from mamba_scan._explain import explain
 from mamba_scan.core.choice import Explanation
 from mamba_scan.ops.conv.api import causal_conv1d, causal_conv1d_step
+from mamba_scan.ops.conv.cpu.tiles import ConvCpuTiles
 from mamba_scan.ops.conv.gpu.tiles import ConvGpuTiles
 from mamba_scan.ops.mamba1.api import compute_mamba_scan, mamba_step
 from mamba_scan.ops.mamba1.cpu.tiles import CpuTiles
@@ -15,6 +16,7 @@ from mamba_scan.tiles import TileConfig
 
 __version__ = "0.1.0"
 __all__ = [
+    "ConvCpuTiles",
     "ConvGpuTiles",
     "CpuTiles",
     "Explanation",

@@ -6,6 +6,7 @@ from jax import Array
 from mamba_scan.core.operator import Kernels, Operator, Splitting
 from mamba_scan.ops.conv import reference, samples, xla
 from mamba_scan.ops.conv.checks import canonical
+from mamba_scan.ops.conv.cpu.tiles import ConvCpuTiles
 from mamba_scan.ops.conv.gpu.tiles import ConvGpuTiles
 from mamba_scan.ops.conv.operands import AXES, Mode, Operands, state_type
 
@@ -34,7 +35,10 @@ CONV = Operator(
     reference=reference.forward,
     xla_forward=xla.forward,
     xla_backward=xla.backward,
-    kernels=(Kernels(ConvGpuTiles, "mamba_scan.ops.conv.gpu.launches"),),
+    kernels=(
+        Kernels(ConvGpuTiles, "mamba_scan.ops.conv.gpu.launches"),
+        Kernels(ConvCpuTiles, "mamba_scan.ops.conv.cpu.launches"),
+    ),
     splitting=Splitting(_live_steps, _pushed_back),
     options=("bias", "activation"),
     draw=samples.draw,

@@ -1,0 +1,1 @@
+"""The convolution as SIMD kernels, for the CPU."""

@@ -1,0 +1,54 @@
+"""How the CPU kernels cut up a convolution."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from mamba_scan._rounding import power_of_two_from
+from mamba_scan.targets.cpu import LANES
+from mamba_scan.tiles import Device, Problem, Tiles
+
+_TASKS_PER_CORE = 2
+_SHORTEST_RUN = 64  # channels; with fewer, two tasks would share many of their cache lines
+
+
+@dataclass(frozen=True)
+class ConvCpuTiles(Tiles):
+    """Tiles of the convolution on `"numba"`. Both are powers of two."""
+
+    op: ClassVar[str] = "conv"
+    implementation: ClassVar[str] = "numba"
+
+    channels: int
+    """Channels held in registers at once."""
+    task_channels: int
+    """Channels that a thread takes at a time."""
+
+    def __post_init__(self) -> None:
+        self.check_power_of_two("channels", 4, 64)
+        self.check_power_of_two("task_channels", self.channels, 4096)
+
+    @classmethod
+    def by_rule(cls, device: Device, direction: str, problem: Problem) -> Self:
+        # Wide tasks read long runs of memory, but their windows must stay in the first-level cache.
+        room = 1024 // power_of_two_from(problem.states)
+        return cls(4 * LANES[device.family], max(room, _SHORTEST_RUN))
+
+    @classmethod
+    def candidates(
+        cls, device: Device, direction: str, problem: Problem
+    ) -> Iterable[tuple[int, ...]]:
+        widths = (vectors * LANES[device.family] for vectors in (1, 2, 4))
+        return itertools.product(widths, (128, 256, 512, 1024))
+
+    @classmethod
+    def tuning_shapes(cls) -> list[tuple[int, ...]]:
+        return [(1, 2048, 1536, 4), (8, 512, 2048, 4), (1, 512, 256, 4)]
+
+    def fit(self, device: Device, direction: str, problem: Problem) -> Self:
+        width = max(power_of_two_from(problem.channels), 4)
+        task = min(self.task_channels, width)
+        while task > _SHORTEST_RUN and problem.blocks(task) < _TASKS_PER_CORE * device.cores:
+            task //= 2
+        return type(self)(min(self.channels, task), task)
