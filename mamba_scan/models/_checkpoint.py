@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import importlib
 import os
 import pickle
 import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import jax.numpy as jnp
 import numpy as np
@@ -145,7 +146,7 @@ def _open_safetensors(path: Path, stack: contextlib.ExitStack) -> Tensors:
 
 def _open_pytorch(path: Path) -> Tensors:
     try:
-        import torch
+        torch = importlib.import_module("torch")
     except ImportError:
         raise BadInput(
             f"{path} is in PyTorch's format, and reading it needs torch: pip install torch. "
@@ -161,7 +162,7 @@ def _open_pytorch(path: Path) -> Tensors:
         raise BadInput(f"{path} does not hold a dictionary of tensors.")
 
     def read(name: str) -> np.ndarray:
-        tensor: Any = contents[name].detach()
+        tensor = contents[name].detach()
         if not tensor.is_floating_point() or tensor.element_size() < 2:
             raise BadInput(f"{path}: {name} is {tensor.dtype}; expected floats of 16 bits or more.")
         if tensor.dtype == torch.bfloat16:  # which torch cannot hand to NumPy

@@ -221,7 +221,8 @@ def _through_layers(
     hidden, after = _embed(model.embeddings, tokens, layout), []
     if model.config.residual_in_fp32:
         hidden = widened(hidden)
-    for layer, state in zip(model.layers, states or [None] * len(model.layers), strict=True):
+    for i, layer in enumerate(model.layers):
+        state = None if states is None else states[i]
         hidden, state = _through_layer(layer, hidden, state, layout, model.config, choices)
         after.append(state)
     return hidden, after

@@ -38,6 +38,16 @@ def test_traced_faults_harm_only_their_own_sequences(model):
     assert_same_bits(entry(pool, [2]), entry(model.init_states(1), [0]))
 
 
+@pytest.mark.parametrize("shape", [(2,), (1, 2)])
+def test_a_donated_pool_is_not_copied(either, shape):
+    def run(model, pool, tokens):
+        return (model.step if len(shape) == 1 else model.prefill)(tokens, pool, slots=tokens)
+
+    pool = jax.eval_shape(lambda: either.init_states(10_000))
+    compiled = jax.jit(run, donate_argnums=1).lower(either, pool, np.zeros(shape, int)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < pool[0].history.size
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
