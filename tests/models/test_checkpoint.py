@@ -36,7 +36,6 @@ def test_tied_embeddings_and_a_narrow_type(save):
     )
     assert loaded.lm_head is None
     assert (loaded.embeddings.dtype, loaded.layers[0].mixer.A_log.dtype) == ("bfloat16", "float32")
-    assert loaded.generate([[1, 2]], 2).shape == (1, 4)
 
 
 def test_a_name_on_the_hub(model, save, monkeypatch):

@@ -1,7 +1,11 @@
 import re
 import runpy
 
+import pytest
+
 from tests.support.machines import ROOT
+
+pytestmark = pytest.mark.slow
 
 
 def main_of(example):

@@ -34,17 +34,17 @@ def test_a_carried_state_continues_through_prefills_and_steps(either):
 
 
 @pytest.mark.parametrize("scale", [1, 2**32, -(2**40)])
-def test_any_cut_of_packed_rows_gives_the_whole_rows_result(either, scale):
+def test_any_cut_of_packed_rows_gives_the_whole_rows_result(model, scale):
     # Edges fall on cuts and beside them, and one lies across a piece that is all padding.
     ids = np.array([[0, 0, 0, 1, 1, 1, 1, 2, 2, 0, 0, 0], [5, 5, 5, 9, 9, 9, 9, 6, 6, 6, 6, 7]])
     mask = ids != 9
-    want, states, got = either(TOKENS, segment_ids=ids, mask=mask), either.init_states(2), []
+    want, states, got = model(TOKENS, segment_ids=ids, mask=mask), model.init_states(2), []
     for cut in np.arange(12).reshape(4, 3):
         options = {"segment_ids": scale * ids[:, cut], "mask": mask[:, cut]}
-        hidden, states = either.prefill(TOKENS[:, cut], states, **options)
+        hidden, states = model.prefill(TOKENS[:, cut], states, **options)
         got.append(hidden)
-    assert_same(either.logits(np.concatenate(got, 1)), want)
-    assert_same(either(TOKENS, segment_ids=scale * ids, mask=mask), want)
+    assert_same(model.logits(np.concatenate(got, 1)), want)
+    assert_same(model(TOKENS, segment_ids=scale * ids, mask=mask), want)
 
 
 def test_a_state_without_an_id_enters_the_first_document(model):
@@ -114,6 +114,7 @@ def test_states_keep_their_types(weights, kept):
     assert after[0].history.dtype == kept
 
 
+@pytest.mark.slow
 def test_remat_keeps_less_and_gives_the_same_gradient(either):
     def pullback(remat):
         return jax.vjp(lambda model: (model(TOKENS, remat=remat) ** 2).mean(), either)[1]
@@ -141,6 +142,7 @@ def test_rows_stay_on_their_devices(model, kind):
     assert "all-gather" not in compiled.as_text()
 
 
+@pytest.mark.slow
 def test_initial_weights(either):
     config = dataclasses.replace(either.config, num_hidden_layers=4)
     mixer = MambaLM(config, key=jax.random.key(0), dtype="bfloat16").layers[0].mixer

@@ -24,6 +24,7 @@ def test_reverse_turns_the_whole_block_and_carries_its_state(either):
     assert_same((np.concatenate([early, late], 1)[:, ::-1], state), (want, final))
 
 
+@pytest.mark.slow
 def test_an_implementation_reaches_every_operator(either):
     mixer, state = either.layers[0].mixer, either.layers[0].mixer.init_state(2)
 
