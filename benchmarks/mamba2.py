@@ -20,7 +20,12 @@ from mamba_scan import compute_mamba2_scan, mamba2_step
 from mamba_scan.bench import Case, device_lock, interleave
 
 Shape = tuple[int, ...]
-SHAPES = [(1, 2048, 24, 64, 128), (1, 1024, 48, 32, 128), (1, 512, 24, 128, 256), (3, 700, 10, 72, 100)]
+SHAPES = [
+    (1, 2048, 24, 64, 128),
+    (1, 1024, 48, 32, 128),
+    (1, 512, 24, 128, 256),
+    (3, 700, 10, 72, 100),
+]
 MODES = ("fwd", "fwd_bwd")
 
 

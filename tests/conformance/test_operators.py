@@ -77,7 +77,7 @@ def test_a_nan_stays_in_its_document_and_at_a_masked_step_reaches_nothing(op, dr
     spoilt = (arrays["segment_ids"] == 1) & (np.arange(len(arrays["x"])) == 1)[:, None]
     jitted = jax.jit(operators.with_gradients(function))
     clean = jax.device_get(jitted(arrays))
-    by_step = [name for name in arrays if operators.has_steps(op, name) and "d" + name in clean]
+    by_step = [k for k, v in arrays.items() if operators.has_steps(op, k, v) and "d" + k in clean]
     for name in by_step:
         arrays[name] = arrays[name].copy()
         arrays[name][spoilt | ~arrays["mask"]] = np.nan
@@ -96,7 +96,7 @@ def test_steps_go_on_from_a_call_with_no_batch_axis(op, draw):
 
     def row(time):
         now = operators.at(op, arrays, time)
-        return {name: v[0] if operators.has_steps(op, name) else v for name, v in now.items()}
+        return {k: v[0] if operators.has_steps(op, k, v) else v for k, v in now.items()}
 
     y, state = function(**row(slice(3)), return_final_state=True)
     for time in (3, 4):

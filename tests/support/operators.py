@@ -30,14 +30,14 @@ def step_of(op, function):
     return functools.partial(getattr(mamba_scan, op.functions[1]), **function.keywords)
 
 
-def has_steps(op, name):
+def has_steps(op, name, value):
     if name in op.axes:
         return "l" in op.axes[name]
-    return name in ("delta", "segment_ids", "mask", "slots")
+    return name in ("delta", "segment_ids", "mask", "slots") or (name == "a" and value.ndim > 1)
 
 
 def at(op, arrays, time):
-    return {name: v[:, time] if has_steps(op, name) else v for name, v in arrays.items()}
+    return {name: v[:, time] if has_steps(op, name, v) else v for name, v in arrays.items()}
 
 
 def spec(op, name, value, rows=None, time=None, channels=None):
@@ -46,7 +46,7 @@ def spec(op, name, value, rows=None, time=None, channels=None):
         return rows, *(channels if axis == "d" else None for axis in op.axes[name])
     if name in ("b", "c") or not jnp.issubdtype(value.dtype, jnp.floating):
         return rows, time
-    if has_steps(op, name):
+    if has_steps(op, name, value):
         return rows, time, channels
     return tuple(channels if axis == "d" else None for axis in op.axes.get(name, "d"))[: value.ndim]
 

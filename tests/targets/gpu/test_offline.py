@@ -24,7 +24,7 @@ def layer(op, length, mesh, options=(), time=slice(None)):
 
     def placed(name, value):
         spec = operators.spec(op, name, value, "rows", None, "channels")
-        if time == 0 and operators.has_steps(op, name):
+        if time == 0 and operators.has_steps(op, name, value):
             spec, value = (spec[0], *spec[2:]), value[:, 0]
         return offline.placed(value, mesh, *spec)
 
