@@ -27,6 +27,7 @@ from mamba_scan.bench._records import (
     new_record,
     with_progress,
 )
+from mamba_scan.bench._rows import shape_name
 from mamba_scan.bench._sides import Side, SideLike, spell
 from mamba_scan.bench._statistics import FEWEST_SAMPLES
 from mamba_scan.bench._tables import markdown, print_record
@@ -66,6 +67,7 @@ __all__ = [
     "read_record",
     "read_tokens",
     "regressions",
+    "shape_name",
     "spell",
     "with_progress",
 ]

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -126,8 +127,10 @@ def _check_case(sides: list[Side], hosts: list[Any], case: Case, seed: int) -> R
         if refusal := case.refusal():
             raise MemoryError(f"refused: {refusal}")
         work = case.work(seed)
-        got = outputs(sides[0], hosts[0], work)
-        truth = None if sides[1:] else Truth.of(case, work)
+        with ThreadPoolExecutor(1) as thread:  # both take mostly compiling
+            coming = None if sides[1:] else thread.submit(Truth.of, case, work)
+            got = outputs(sides[0], hosts[0], work)
+        truth = coming.result() if coming else None
         want = truth.arrays if truth else outputs(sides[1], hosts[1], work)
         arrays = {
             name: _parity.difference(got[name], value)

@@ -74,7 +74,11 @@ def compare_case(sides: Sequence[Side], case: Case, rounds: int, seed: int = 0) 
 class Run:
     """One side on one case, and all that was found out about it."""
 
-    def __init__(self, side: Side, case: Case, host: Any, key: Any = 0) -> None:
+    def __init__(
+        self, side: Side, case: Case, host: Any, key: Any = 0, strict: bool = False
+    ) -> None:
+        """A `strict` run is held to the stated accuracy."""
+        self.floor = 0 if strict else _WRONG[case.dtype]
         self.side, self.case, self.host, self.key = side, case, host, key
         self.facts: dict[str, Any] = side.facts(case) | {"error": None, "correct": None}
         self.outputs: Arrays = {}
@@ -84,7 +88,7 @@ class Run:
         """On the work that the host holds."""
         self.facts |= self.host.prepare(self.key, self.side.target(self.case))
         self.outputs = self.host.outputs(self.key)
-        wrong = truth.fault(self.outputs, _WRONG[self.case.dtype])
+        wrong = truth.fault(self.outputs, self.floor)
         self.facts |= {"correct": not wrong, "error": wrong and f"wrong output: {wrong}"}
 
     def fail(self, error: Exception) -> None:
@@ -99,13 +103,16 @@ class Run:
             self.facts |= {"kernel": None, "kernel_error": describe(error)}
 
 
-def race(runs: list[Run], case: Case, rounds: int, seed: int) -> list[Row]:
+def race(
+    runs: list[Run], case: Case, rounds: int, seed: int, truth: Truth | None = None
+) -> list[Row]:
+    """A row for each run but the first, against the first. `truth` saves computing it again."""
     head = case.row() | {"inputs_sha256": None}
     try:
         if refusal := case.refusal():
             raise MemoryError(f"refused: {refusal}")
         work = case.work(seed)
-        truth = Truth.of(case, work)
+        truth = truth or Truth.of(case, work)
     except Exception as error:
         return [_row(head, runs[0], run) | {"error": describe(error)} for run in runs[1:]]
     head["inputs_sha256"] = sha256(*work["arrays"].values())

@@ -74,7 +74,7 @@ def collect(
         record["config"]["interrupted"] = True
         raise Interrupted(record) from None
     finally:
-        if path and record["results"]:  # a record with no rows replaces no file
+        if path and (record["results"] or record.get("contests")):  # an empty one replaces no file
             _save(record, path)
     return record
 

@@ -64,7 +64,7 @@ def _by(key: Callable[[Row], str], rows: Iterable[Row]) -> dict[str, list[Row]]:
 
 
 def _by_mode(rows: list[Row]) -> dict[str, list[Row]]:
-    return _by(lambda row: _MODES.get(row["mode"], row["mode"]), rows)
+    return _by(lambda row: _MODES.get(row["mode"]) or row["mode"], rows)
 
 
 def _heights(rows: list[Row]) -> list[float]:
@@ -147,9 +147,9 @@ def _time_by_state(axes: Axes, rows: list[Row]) -> None:
         axes.fill_between(states, low, high, color=colour, alpha=0.2, linewidth=0)
     axes.set(xlabel=last, ylabel="time in ms", xscale="log", yscale="log")
     axes.set_xticks(sorted({state for points in curves.values() for state in points}))
-    low, high = axes.get_ylim()
-    axes.set_ylim(low / 1.6, high * 1.6)  # so that it spans two ticks at least
-    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if high < 300 * low else (1,)))
+    bottom, top = axes.get_ylim()
+    axes.set_ylim(bottom / 1.6, top * 1.6)  # so that it spans two ticks at least
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5) if top < 300 * bottom else (1,)))
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         axis.set_minor_locator(NullLocator())

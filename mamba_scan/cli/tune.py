@@ -2,7 +2,7 @@
 
 from argparse import ArgumentParser, Namespace
 
-from mamba_scan.bench import print_record
+from mamba_scan.bench import print_record, shape_name
 from mamba_scan.cli._arguments import add_cases, add_out, positive
 from mamba_scan.targets import TARGETS
 from mamba_scan.tune import BUDGET, tune
@@ -18,12 +18,19 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(options: Namespace) -> int:
     settings = {name: getattr(options, name) for name in ("op", "budget", "implementation", "out")}
     record = tune(options.shape, options.dtype, options=options.option, **settings, progress=True)
-    print_record(record)
+    if record["results"]:
+        print_record(record)
+    for contest in record["contests"]:
+        if contest["winner"] != contest["usual"]:
+            call = f"{shape_name(contest)} in {contest['dtype']}"
+            print(
+                f"At {call}, {contest['winner']} beat {contest['usual']}, and is now the default."
+            )
     print(f"The record is in {record['paths']['record']}")
     if left := record["config"]["not_reached"]:
         print(f"Time ran out with {left} entries to go. Run the same command again to continue.")
-    if not any(row["tuning"]["entry"] for row in record["results"]):
-        print("No tiles passed, so the table is unchanged.")
+    if record["results"] and not any(row["tuning"]["entry"] for row in record["results"]):
+        print("No tiles passed, so they are unchanged.")
         return 1
     print(f"The table is in {record['paths']['table']}")
     print("Remove that file to go back to the shipped tiles.")

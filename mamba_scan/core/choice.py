@@ -8,9 +8,9 @@ import jax
 import numpy as np
 
 from mamba_scan.core.operator import Operator
-from mamba_scan.targets import TARGETS
+from mamba_scan.targets import TARGETS, running_on
 from mamba_scan.targets.unavailable import Unavailable
-from mamba_scan.tiles import Device, Problem, TileConfig, Tiles, look_up
+from mamba_scan.tiles import DIRECTIONS, Device, Problem, TileConfig, Tiles, look_up, tuned_table
 
 Implementation = Literal["triton", "pallas", "numba", "xla", "reference"]
 IMPLEMENTATIONS = get_args(Implementation)
@@ -112,6 +112,8 @@ def choose(
         if export:
             return Explanation("xla", "an exported function must run anywhere")
         name, reason = _DEFAULTS.get(platform, "xla"), f"the default on {platform}"
+        if (winner := _tuned_winner(op, problem, platform)) not in (None, name):
+            name, reason = str(winner), f"tune found it faster than {name!r} at sizes like these"
     if name not in TARGETS:
         return Explanation(name, reason)
     try:
@@ -140,6 +142,22 @@ def warn_if_curable(choice: Explanation) -> None:
     if choice.curable and choice.reason not in _warned:
         _warned.add(choice.reason)
         warnings.warn(f"mamba_scan is using its slower 'xla' path. {choice.reason}", stacklevel=2)
+
+
+def _tuned_winner(op: Operator, problem: Problem, platform: str) -> str | None:
+    """The back end that the user's table makes the default, if it can serve this call."""
+    if not (name := _DEFAULTS.get(platform) or running_on(platform)):
+        return None
+    try:
+        kind, device = _probe(op, name, problem, platform)
+    except Unavailable:
+        return None
+    table = tuned_table(kind, device)
+    if (winner := table.winner(problem) if table else None) == name:
+        config, _ = look_up(kind, device, problem)
+        if any(getattr(config, way).misfit(device, way, problem) for way in DIRECTIONS):
+            return None
+    return winner
 
 
 def _probe(op: Operator, name: str, problem: Problem, platform: str) -> tuple[type[Tiles], Device]:

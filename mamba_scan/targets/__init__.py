@@ -30,9 +30,14 @@ class Target(NamedTuple):
 
 TARGETS = {
     "triton": Target("gpu", default_on="cuda", needs_proof=True),
-    "pallas": Target("tpu", exclusive=True),
+    "pallas": Target("tpu", needs_proof=True, exclusive=True),
     "numba": Target(
         "cpu", default_on="cpu", in_process=True, linear_in_length=True, usual_dtype="float32"
     ),
 }
 """By the name of the implementation."""
+
+
+def running_on(platform: str) -> str | None:
+    """The implementation whose kernels are for this platform, be it the default there or not."""
+    return next((name for name, each in TARGETS.items() if platform == each.load().PLATFORM), None)

@@ -5,7 +5,7 @@ Each kernel brings its own tile type, a subclass of `Tiles`. Nothing here knows 
 
 from mamba_scan.tiles._config import DIRECTIONS, Device, Problem, TileConfig, Tiles
 from mamba_scan.tiles._lookup import look_up
-from mamba_scan.tiles._table import Key, Table
+from mamba_scan.tiles._table import Key, Size, Table
 from mamba_scan.tiles._tuned import store, tuned_path, tuned_table
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "Device",
     "Key",
     "Problem",
+    "Size",
     "Table",
     "TileConfig",
     "Tiles",

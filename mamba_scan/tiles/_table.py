@@ -4,9 +4,9 @@ import json
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 import msgspec
 
@@ -49,6 +49,28 @@ class Key(NamedTuple):
         return Problem(1, 4096, channels, self.states, self.dtype, head_size=self.head_size)
 
 
+class Size(NamedTuple):
+    """A call at which the kernels raced `xla`. Which wins depends on more than a `Key` holds."""
+
+    dtype: str
+    states: int
+    head_size: int
+    batch: int
+    length: int
+    channels: int
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Size":
+        return cls(*(getattr(problem, name) for name in cls._fields))
+
+    def distance(self, other: "Size") -> float:
+        """The largest ratio between a size of one and that of the other."""
+        if self.dtype != other.dtype or 0 in other:
+            return math.inf
+        pairs = zip(self[1:], other[1:], strict=True)
+        return max(max(mine / theirs, theirs / mine) for mine, theirs in pairs)
+
+
 @dataclass(frozen=True)
 class Table:
     kind: type[Tiles]
@@ -58,6 +80,14 @@ class Table:
     """Where the entries come from: "tuned", "measured" or "modelled"."""
     entries: dict[Key, Tiles]
     kernel_version: int
+    winners: dict[Size, str] = field(default_factory=dict)
+    """The implementation that should be the default."""
+
+    def winner(self, problem: Problem) -> str | None:
+        """That of the nearest race, unless one of the sizes differs by more than twice."""
+        size = Size.of(problem)
+        nearest = min(self.winners, key=lambda raced: raced.distance(size), default=None)
+        return self.winners[nearest] if nearest and nearest.distance(size) <= 2 else None
 
     def find(self, key: Key) -> Tiles | None:
         """The entry for this fill, or else for one next to it, or else for any."""
@@ -81,7 +111,15 @@ class Table:
             except (TypeError, ValueError) as error:
                 raise BadInput(f"{path}: {error} - at `$.entries[{i}].tiles`") from None
             entries[Key(*(getattr(entry, name) for name in Key._fields))] = tiles
-        return cls(kind, stored.device_kind, stored.source, entries, stored.kernel_version)
+        winners = {}
+        for i, race in enumerate(stored.winners):
+            if race.implementation not in ("xla", kind.implementation):
+                raise BadInput(
+                    f"{path}: expected 'xla' or {kind.implementation!r} - at "
+                    f"`$.winners[{i}].implementation`"
+                )
+            winners[Size(*(getattr(race, name) for name in Size._fields))] = race.implementation
+        return cls(kind, stored.device_kind, stored.source, entries, stored.kernel_version, winners)
 
     def to_json(self) -> str:
         head = {
@@ -93,9 +131,15 @@ class Table:
             "source": self.source,
         }
         keys = sorted(self.entries, key=lambda key: key._replace(fill=key.fill or 0))
-        lines = [json.dumps(key._asdict() | {"tiles": asdict(self.entries[key])}) for key in keys]
-        # An entry to a line, so that a table reads and diffs as one.
-        return json.dumps(head)[:-1] + ', "entries": [\n  ' + ",\n  ".join(lines) + "\n]}\n"
+        entries = [key._asdict() | {"tiles": asdict(self.entries[key])} for key in keys]
+        winners = [size._asdict() | {"implementation": name} for size, name in self.winners.items()]
+        text = json.dumps(head)[:-1]
+        for name, rows in (
+            {"entries": entries} | ({"winners": winners} if winners else {})
+        ).items():
+            # An entry to a line, so that a table reads and diffs as one.
+            text += f', "{name}": [\n  ' + ",\n  ".join(map(json.dumps, rows)) + "\n]"
+        return text + "}\n"
 
 
 class _StoredEntry(msgspec.Struct):
@@ -107,6 +151,19 @@ class _StoredEntry(msgspec.Struct):
     head_size: int = 1
 
 
+_Positive = Annotated[int, msgspec.Meta(gt=0, lt=1 << 62)]
+
+
+class _StoredWinner(msgspec.Struct):
+    dtype: str
+    states: _Positive
+    head_size: _Positive
+    batch: _Positive
+    length: _Positive
+    channels: _Positive
+    implementation: str
+
+
 class _StoredTable(msgspec.Struct):
     kernel_version: int
     implementation: str
@@ -114,6 +171,7 @@ class _StoredTable(msgspec.Struct):
     source: Literal["tuned", "measured", "modelled"]
     entries: list[_StoredEntry]
     op: str = _FIRST_OP
+    winners: list[_StoredWinner] = []
 
 
 def file_name(kind: type[Tiles], device_kind: str) -> str:

@@ -12,7 +12,7 @@ import platformdirs
 
 from mamba_scan._files import BadInput, give_owners, require_writable, shared_lock, write_atomically
 from mamba_scan.tiles._config import Device, Tiles
-from mamba_scan.tiles._table import Key, Table, file_name
+from mamba_scan.tiles._table import Key, Size, Table, file_name
 
 
 def tuned_path(kind: type[Tiles], device: Device) -> Path:
@@ -52,8 +52,13 @@ def read_for(kind: type[Tiles], device: Device, path: Path) -> Table:
     return table
 
 
-def store(kind: type[Tiles], device: Device, entries: dict[Key, Tiles]) -> None:
-    """Adds to the user's table. With no entries, this only finds out whether it could."""
+def store(
+    kind: type[Tiles],
+    device: Device,
+    entries: dict[Key, Tiles],
+    winners: dict[Size, str] | None = None,
+) -> None:
+    """Adds to the user's table. With nothing to add, this only finds out whether it could."""
     path = tuned_path(kind, device)
     with shared_lock(path.parent, path.stem):
         table = Table(kind, device.kind, "tuned", {}, kind.kernel_version)
@@ -66,15 +71,17 @@ def store(kind: type[Tiles], device: Device, entries: dict[Key, Tiles]) -> None:
             require_writable(path)
         elif not os.access(path.parent, os.W_OK):
             raise BadInput(f"{path} cannot be written: its folder is read-only.")
-        if not entries:
+        if not (entries or winners):
             return
         if found.kernel_version == kind.kernel_version:
-            entries = found.entries | entries
+            table = found
         else:
             write_atomically(
                 path.with_suffix(f".kernels-{found.kernel_version}.json"), found.to_json()
             )
-        write_atomically(path, replace(table, entries=entries).to_json())
+        winners = table.winners | (winners or {})
+        table = replace(table, source="tuned", entries=table.entries | entries, winners=winners)
+        write_atomically(path, table.to_json())
         if is_new:  # whoever may use the folder may use the table
             give_owners(path, -1, folder.st_gid)
             path.chmod(folder.st_mode & 0o666)

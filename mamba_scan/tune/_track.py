@@ -20,6 +20,8 @@ class Track:
     def __init__(self, device: Device) -> None:
         self.device = device
         self.dropped: dict[Tiles, str] = {}
+        self.truth: Truth | None = None
+        """Of the case of the latest races, where it has been computed."""
         self.exclusive = TARGETS[device.implementation].exclusive
         self.count = 1 if self.exclusive else min(_usable_cpus(), _MOST_WORKERS)
         self.hosts = [self._new_host() for _ in range(self.count)]
@@ -47,6 +49,7 @@ class Track:
             truth = threads.submit(Truth.of, case, self.work)
             admit = functools.partial(self._admit, case, waiting, truth.result, has_time)
             list(threads.map(admit, range(self.count)))
+            self.truth = truth.result()
         finally:
             list(waiting)  # on Ctrl-C, no thread takes another
             threads.shutdown(wait=False)
@@ -55,6 +58,7 @@ class Track:
     def move_to(self, case: Case) -> None:
         """Later races are on this case."""
         self.work = case.work()
+        self.truth = None
         self.holding: dict[Any, set[Tiles]] = {}
 
     def race(self, candidates: list[Tiles], rounds: int) -> dict[Tiles, list[float]]:

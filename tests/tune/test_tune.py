@@ -13,7 +13,7 @@ from mamba_scan.bench._worker import Worker
 from mamba_scan.targets import cpu
 from mamba_scan.tiles import Key, Problem, Table
 from mamba_scan.tiles._tuned import store, tuned_path
-from mamba_scan.tune import _track, _tune
+from mamba_scan.tune import _contest, _job, _track, _tune
 from tests.support import cases, machines
 
 PROBLEM = Problem(8, 70, 32, 4)
@@ -53,7 +53,8 @@ def arrange(command, monkeypatch):
             return milliseconds[held[arguments[0]]] if method == "sample" else result
 
         real, real_call, held, direction = _track.Track.target, Worker._call, {}, [None]
-        monkeypatch.setattr(_tune, "candidates", candidates)
+        monkeypatch.setattr(_job, "candidates", candidates)
+        monkeypatch.setattr(_contest, "_has_a_chance", lambda *_: False)
         monkeypatch.setattr(_track.Track, "target", target)
         monkeypatch.setattr(Worker, "_call", call)
         store(CpuTiles, cpu.probe(), dict.fromkeys(KEYS, PRESENT))
@@ -95,14 +96,14 @@ def test_tiles_are_kept_unless_beaten_and_an_interruption_loses_no_decision(
     arrange({PRESENT: 1.0, GOOD: 1.0})
     tuned_path(CpuTiles, cpu.probe()).unlink()
     store(CpuTiles, cpu.probe(), {key._replace(fill=None): PRESENT for key in KEYS})
-    real = _tune._Job._search
+    real = _job.Job._search
 
     def search(job, *arguments):
         if job.direction == "backward":
             raise KeyboardInterrupt
         return GOOD, real(job, *arguments)[1]
 
-    monkeypatch.setattr(_tune._Job, "_search", search)
+    monkeypatch.setattr(_job.Job, "_search", search)
     status, _, record = command(LINE)
     assert (status, [row["tuning"]["outcome"] for row in record["results"]]) == (130, ["kept"])
     assert (table()[KEYS[0]], KEYS[1] in table()) == (PRESENT, False)
@@ -111,13 +112,15 @@ def test_tiles_are_kept_unless_beaten_and_an_interruption_loses_no_decision(
 def test_a_spent_budget_says_what_is_left(arrange, command):
     arrange({PRESENT: 1.0})
     status, text, record = command(f"{LINE} --budget 0.01")
-    assert (status, len(record["results"])) == (0, 1) and "1 entries to go" in text
+    assert (status, record["results"]) == (0, []) and "2 entries to go" in text
+    assert record["contests"][0]["winner"] == "numba", "what the table lacks comes first"
 
 
 def test_tunes_in_the_same_second_keep_their_own_records(command, monkeypatch):
     monkeypatch.setattr(_tune.time, "strftime", lambda _: "noon")
     monkeypatch.setattr(_tune, "Track", lambda _: io.StringIO())
-    monkeypatch.setattr(_tune._Job, "run", lambda *_: {})
+    monkeypatch.setattr(_job.Job, "run", lambda *_: {})
+    monkeypatch.setattr(_contest.Contest, "run", lambda *_: {})
     paths = {_tune.tune([(1, 8, 8, 2)])["paths"]["record"] for _ in range(2)}
     assert len(paths) == 2 and all(Path(path).exists() for path in paths)
 
