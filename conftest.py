@@ -3,7 +3,13 @@
 import jax
 import pytest
 
+from mamba_scan.ops import OPERATORS
+
 _TIMING = ("benchmark_compare", "benchmark_autosave", "benchmark_save", "benchmark_only")
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addoption("--op", action="append", choices=OPERATORS, help="to benchmark; repeatable")
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -1,35 +1,45 @@
-"""How often the A/B is wrong on this machine: python -m benchmarks.verdicts
+"""How often the tools are wrong on this machine.
 
-One side meets itself 100 times, and 100 times a copy that is planted with 15% more time.
+python -m benchmarks.verdicts
+    In `bench`, one side meets itself 100 times, and 100 times a copy that takes 15% longer.
+python -m benchmarks.verdicts pytest [ARGUMENT...]
+    One run is saved. Then 10 runs of the same code, and 10 that take 30% longer, are held to 10%.
 """
 
 import collections
+import functools
+import subprocess
+import sys
+import tempfile
 import time
 
 from mamba_scan.bench import ROUNDS, Case, device_lock, interleave
 from mamba_scan.bench._host import Host, JaxProgram
 from mamba_scan.bench._statistics import contrast
 
-
-def slow_down(program: JaxProgram, by: float) -> None:
-    def run(calls: int) -> None:
-        start = time.perf_counter()
-        JaxProgram.run(program, calls)
-        end = start + (time.perf_counter() - start) * (1 + by)
-        while time.perf_counter() < end:
-            pass
-
-    vars(program)["run"] = run
+_RUN = JaxProgram.run
 
 
-def main() -> None:
+def run_slowly(program: JaxProgram, calls: int, by: float) -> None:
+    start = time.perf_counter()
+    _RUN(program, calls)
+    end = start + (time.perf_counter() - start) * (1 + by)
+    while time.perf_counter() < end:
+        pass
+
+
+def pytest_configure() -> None:
+    """As a plugin, this module plants the slowdown."""
+    JaxProgram.run = functools.partialmethod(run_slowly, by=0.3)
+
+
+def of_bench() -> None:
     host = Host()
     host.load(Case(8, 512, 128, 16).work())
     for name in ("before", "itself", "15% slower"):
         host.prepare(name, {})
     planted = host.programs["15% slower"]
-    assert isinstance(planted, JaxProgram)
-    slow_down(planted, 0.15)
+    vars(planted)["run"] = functools.partial(run_slowly, planted, by=0.15)
     with device_lock():
         for name in ("itself", "15% slower"):
             sides = {key: lambda key=key: host.sample(key) for key in ("before", name)}
@@ -37,5 +47,20 @@ def main() -> None:
             print(name, dict(collections.Counter(run["verdict"] for run in runs)))
 
 
+def of_pytest(arguments: list[str]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        pytest = [sys.executable, "-m", "pytest", f"--benchmark-storage={folder}", *arguments]
+        subprocess.run([*pytest, "--benchmark-autosave"], check=True, capture_output=True)
+        compare = [*pytest, "--benchmark-compare", "--benchmark-compare-fail=median:10%"]
+        for _ in range(10):
+            for name, plugin in (("unchanged", []), ("30% slower", ["-p", __spec__.name])):
+                done = subprocess.run([*compare, *plugin], capture_output=True, text=True)
+                count = (done.stdout + done.stderr).count("has failed")
+                print(f"{name}: exit status {done.returncode}, {count} regressions", flush=True)
+
+
 if __name__ == "__main__":
-    main()
+    if sys.argv[1:2] == ["pytest"]:
+        of_pytest(sys.argv[2:])
+    else:
+        of_bench()
