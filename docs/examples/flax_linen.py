@@ -1,6 +1,5 @@
-"""The scan inside a Flax Linen module, which learns a running average."""
+"""A whole Mamba block in Flax Linen, which learns to repeat what it saw two steps before."""
 
-from functools import partial
 from typing import Any
 
 import flax.linen as nn
@@ -8,40 +7,57 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from mamba_scan import compute_mamba_scan
+from mamba_scan import causal_conv1d, compute_mamba_scan
 
 
-class SelectiveLayer(nn.Module):
-    channels: int = 32
-    states: int = 8
+class MambaBlock(nn.Module):
+    states: int = 16
+    taps: int = 4
+    expand: int = 2
 
     @nn.compact
     def __call__(self, inputs: jax.Array) -> jax.Array:
-        gentle = partial(
-            nn.Dense, kernel_init=nn.initializers.normal(0.1), bias_init=nn.initializers.normal(0.5)
-        )
-        x, z, delta = (gentle(self.channels)(inputs) for _ in range(3))
-        b, c = (gentle(self.states)(inputs) for _ in range(2))
-        log_rates = self.param("log_rates", nn.initializers.normal(1), (self.states, self.channels))
-        y = compute_mamba_scan(x, -jnp.exp(log_rates), b, c, delta, z=z, delta_softplus=True)
-        return nn.Dense(inputs.shape[-1])(y)
+        width = inputs.shape[-1]
+        channels, rank = self.expand * width, -(-width // 16)
+        x, z = jnp.split(nn.Dense(2 * channels, use_bias=False)(inputs), 2, -1)
+
+        weight = self.param("conv_weight", nn.initializers.lecun_normal(), (self.taps, channels))
+        bias = self.param("conv_bias", nn.initializers.zeros, (channels,))
+        x = causal_conv1d(x, weight, bias, activation="silu")
+
+        projected = nn.Dense(rank + 2 * self.states, use_bias=False)(x)
+        delta, b, c = jnp.split(projected, (rank, rank + self.states), -1)
+        delta = nn.Dense(channels, bias_init=initial_delta_bias)(delta)
+        a = -jnp.exp(self.param("log_rates", initial_log_rates, (self.states, channels)))
+        d = self.param("d", nn.initializers.ones, (channels,))
+        y = compute_mamba_scan(x, a, b, c, delta, d, z=z, delta_softplus=True)
+        return nn.Dense(width, use_bias=False)(y)
+
+
+def initial_delta_bias(key: jax.Array, shape: Any, dtype: Any = float) -> jax.Array:
+    """After the softplus, step sizes from 0.001 to 0.1."""
+    return jnp.log(jnp.expm1(10 ** jax.random.uniform(key, shape, dtype, -3, -1)))
+
+
+def initial_log_rates(key: jax.Array, shape: Any) -> jax.Array:
+    return jnp.log(jnp.ones(shape).cumsum(0))
 
 
 inputs = jax.random.normal(jax.random.key(0), (16, 64, 1))
-targets = (inputs + jnp.pad(inputs, [(0, 0), (1, 0), (0, 0)])[:, :-1]) / 2
-layer, optimiser = SelectiveLayer(), optax.adam(1e-2)
+targets = jnp.pad(inputs, [(0, 0), (2, 0), (0, 0)])[:, :-2]
+model, optimiser = nn.Sequential([nn.Dense(16), MambaBlock(), nn.Dense(1)]), optax.adam(1e-2)
 
 
 @jax.jit
 def step(params: Any, state: Any) -> tuple[Any, Any, jax.Array]:
-    loss, grads = jax.value_and_grad(lambda p: ((layer.apply(p, inputs) - targets) ** 2).mean())(
+    loss, grads = jax.value_and_grad(lambda p: ((model.apply(p, inputs) - targets) ** 2).mean())(
         params
     )
     updates, state = optimiser.update(grads, state)
     return optax.apply_updates(params, updates), state, loss
 
 
-params = jax.jit(layer.init)(jax.random.key(1), inputs)
+params = jax.jit(model.init)(jax.random.key(1), inputs)
 state = optimiser.init(params)
 for _ in range(300):
     params, state, loss = step(params, state)

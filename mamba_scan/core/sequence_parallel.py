@@ -24,7 +24,8 @@ def run(op: Operator, v: Operands, mode: Mode, request: Request, axis: Hashable)
     alone = v._replace(**dict.fromkeys({"d", "z", "initial_state"} & set(v._fields)))
     local = primitives.run(op, alone, replace(mode, final_state=True), request).final_state
     assert local is not None
-    local = local.astype(kind.dtype)
+    # A convolution's state may be narrower than the inputs that it hands to the next shard.
+    local = local.astype(jnp.promote_types(local.dtype, kind.dtype))
     cut = jnp.zeros(op.batch_shape(v.x), bool) if v.restarts is None else v.restarts.any(-1)
 
     def cross(state: Array, shard: tuple[Any, ...]) -> tuple[Array, Array]:
@@ -41,7 +42,7 @@ def run(op: Operator, v: Operands, mode: Mode, request: Request, axis: Hashable)
     if results.final_state is None:
         return results
     own = jnp.where(shards.place == shards.count - 1, results.final_state, 0)
-    return results._replace(final_state=jax.lax.psum(own, axis))
+    return results._replace(final_state=jax.lax.psum(own, axis).astype(kind.dtype))
 
 
 def _zero_in_rows(value: Array, rows: Array) -> Array:

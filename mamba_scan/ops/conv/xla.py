@@ -4,7 +4,6 @@ The input at lag j of a step is the one that the step sees j unmasked steps befo
 """
 
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,9 +12,8 @@ from jax import Array
 from mamba_scan.core.arrays import FLAGS, Arrays, present, zero_where_masked
 from mamba_scan.core.documents import previous_steps
 from mamba_scan.core.operator import Results, Upstream, gradient_types
+from mamba_scan.core.pool import store_entries
 from mamba_scan.ops.conv.operands import AXES, Mode, Operands, state_or_zero, state_type
-
-_UNLESS_NEGATIVE: dict[str, Any] = {"mode": "fill", "wrap_negative_indices": False}
 
 
 def forward(v: Operands, mode: Mode) -> Results:
@@ -32,8 +30,12 @@ def forward(v: Operands, mode: Mode) -> Results:
     if v.bias is not None:
         y = y + v.bias[..., None, :]
     y = zero_where_masked(jax.nn.silu(y) if mode.activation else y, v.mask).astype(v.x.dtype)
+    if v.pool is not None and plain:
+        return Results(y, pool=v.pool)
     if v.pool is not None:
-        return Results(y, pool=v.pool if plain else _stored(v, by_lag))
+        # Or XLA would fuse reads of the pool into what follows the write, and so need a copy.
+        y, pool, ends = jax.lax.optimization_barrier((y, v.pool, _ends(v, by_lag)))
+        return Results(y, pool=store_entries(pool, *ends))
     return Results(y, state.astype(state_type(v).dtype) if mode.final_state else None)
 
 
@@ -93,12 +95,14 @@ def _fresh(v: Operands, lag: int) -> Array | int:
     """What the first step of a sequence sees."""
     if v.pool is None:
         return 0
-    rows = v.pool.at[v.loads, v.taps - 1 - lag].get(fill_value=0, **_UNLESS_NEGATIVE)
+    rows = v.pool.at[v.loads, v.taps - 1 - lag].get(
+        mode="fill", fill_value=0, wrap_negative_indices=False
+    )
     return rows.astype(v.arithmetic)
 
 
-def _stored(v: Operands, by_lag: list[Array]) -> Array:
-    """The pool, with the last inputs of each sequence in its entry."""
+def _ends(v: Operands, by_lag: list[Array]) -> tuple[Array, Array]:
+    """The entries that sequences end in, with -1 among them, and the states that they leave."""
     assert v.pool is not None
     assert v.stores is not None
     entries, rows = v.stores.ravel(), [inputs.reshape(-1, v.x.shape[-1]) for inputs in by_lag]
@@ -107,5 +111,4 @@ def _stored(v: Operands, by_lag: list[Array]) -> Array:
         (ends,) = jnp.nonzero(entries >= 0, size=most, fill_value=entries.size)
         entries = entries.at[ends].get(mode="fill", fill_value=-1)
         rows = [inputs.at[ends].get(mode="fill", fill_value=0) for inputs in rows]
-    states = jnp.stack(rows[-2::-1], 1).astype(v.pool.dtype)
-    return v.pool.at[entries].set(states, **_UNLESS_NEGATIVE)
+    return entries, jnp.stack(rows[-2::-1], 1).astype(v.pool.dtype)

@@ -76,6 +76,28 @@ def test_steps_in_a_loop_equal_one_call(implementation, slots):
     np.testing.assert_array_equal(np.float64(state), want["final_state"])
 
 
+@pytest.mark.slow
+def test_a_float64_state_keeps_its_type(implementation):
+    given = cases.draw((2, 9, 5, 3), ("initial_state",))
+    with jax.enable_x64():
+        given["initial_state"] = np.float64(given["initial_state"])
+        cases.assert_conforms(given, implementation=implementation)
+
+
+def test_a_narrow_state_does_not_round_what_crosses_between_parts_of_a_sequence():
+    given = cases.draw((2, 8, 5, 4), ("initial_state",))
+    state = given["initial_state"] = given["initial_state"].astype(jnp.bfloat16)
+
+    def part(x):
+        options = {"initial_state": state, "return_final_state": True, "sequence_axis": "time"}
+        return causal_conv1d(x, given["weight"], **options, implementation="xla")
+
+    y, final = jax.vmap(part, 1, (1, None), axis_name="time")(given["x"].reshape(2, 4, 2, 5))
+    assert final.dtype == state.dtype
+    want = oracle.solve(given, *cases.cotangents(given))
+    assert_accurate({"y": y.reshape(2, 8, 5), "final_state": final}, want)
+
+
 def test_the_batch_axis_is_optional():
     given = cases.draw((1, 9, 5, 3), ("bias", "initial_state", "mask"))
     want = oracle.solve(given, *cases.cotangents(given))

@@ -50,3 +50,11 @@ def test_a_pool_keeps_what_no_sequence_names(implementation):
     got = spelled(implementation, [7, 0, 8, 9], pool, slots=[2, -1, 2, 0])
     assert got["y"] == [4567, 0, 5678, 1239]
     assert got["final_state"] == pytest.approx([2, 3, 9, *pool[1], 6, 7, 8], nan_ok=True)
+
+
+def test_silu_far_from_zero(implementation):
+    x = np.float32([-3e38, -200, -88.5, -20, 20, 200, 3e38])[None, :, None]
+    given = {"x": x, "weight": np.ones((1, 1), "float32"), "activation": "silu"}
+    got = cases.run(given, (x * 0 + 1, x[:, :0]), implementation=implementation)
+    np.testing.assert_allclose(got["y"].ravel(), [0, 0, 0, -4.122307e-8, *x[0, 4:, 0]], 1e-5, 1e-30)
+    np.testing.assert_allclose(got["dx"].ravel(), [0, 0, 0, 0, 1, 1, 1], atol=1e-5)

@@ -61,7 +61,6 @@ class _Walk:
 
         emit.store(self.times + 8 * task.place(kept), time)
         for strip in task.strips():
-            task.prefetch(strip, time, "x", "grad_y", "grad_x")
             i, grad = strip.number, task.read("grad_y", strip, task.row, time)
             total = task.weighted(strip, time)
             if task.plan.mode.activation:

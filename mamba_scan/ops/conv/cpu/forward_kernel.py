@@ -1,4 +1,4 @@
-"""The forward kernel. A task walks through time, with its window in the first-level cache."""
+"""The forward kernel. A task walks through time, with its window in the cache."""
 
 from mamba_scan.ops.conv.cpu.task import Task
 from mamba_scan.targets.cpu.emit import Int, loop, when
@@ -23,7 +23,6 @@ def _take_step(task: Task, time: Int) -> None:
             task.restart(time)
 
     for strip in task.strips():
-        task.prefetch(strip, time, "x", "y")
         total = task.weighted(strip, time)
         y = total / task.damping(total) if task.plan.mode.activation else total
         task.write("y", y, strip, task.row, time)

@@ -33,8 +33,10 @@ class Task:
     ) -> None:
         self.plan, self.length, self.buffers, self.arena = plan, sizes.length, buffers, arena
         self.row, self.kept = index // plan.blocks(sizes), plan.taps - 1
-        self.first = index % plan.blocks(sizes) * plan.tiles.task_channels
-        self.width = minimum(sizes.channels - self.first, plan.tiles.task_channels)
+        blocks, size = plan.blocks(sizes), plan.tiles.channels
+        vectors = (sizes.channels + (size - 1)) // size
+        self.first, end = (vectors * (index % blocks + i) // blocks * size for i in (0, 1))
+        self.width = minimum(end, sizes.channels) - self.first
         self.zeros, self.oldest = Floats.zeros(plan.tiles.channels), Variable(Int(0))
         self.weights, self.window = self.rows(plan.taps + 1), self.rows(plan.taps)
         for strip in self.strips():
@@ -80,10 +82,10 @@ class Task:
     def write(self, name: str, value: Floats, strip: Strip, *index: IntLike) -> None:
         self.buffers[name].write(value, *index, lanes=strip.lanes)
 
-    def prefetch(self, strip: Strip, time: Int, *names: str) -> None:
+    def prefetch(self, strip: Strip, time: Int) -> None:
         """The processor does not foresee the jump from a task's part of one step to the next."""
         later = time - _AHEAD if self.plan.mode.reverse else time + _AHEAD
-        for name in names:
+        for name in filter(self.has, ("x", "y", "grad_y", "grad_x")):
             self.buffers[name].prefetch(self.row, later, strip.lanes.first, width=strip.lanes.width)
 
     def load_window(self, name: str, entry: Int) -> None:
@@ -99,6 +101,7 @@ class Task:
 
     def weighted(self, strip: Strip, time: Int) -> Floats:
         """Takes a step's input into the window. Returns its output before the activation."""
+        self.prefetch(strip, time)
         i, x = strip.number, self.read("x", strip, self.row, time)
         total = Variable(self.weights[i, self.plan.taps])
         for k in self.older_taps():
@@ -113,6 +116,7 @@ class Task:
 
     def clear(self, name: str, time: Int) -> None:
         for strip in self.strips():
+            self.prefetch(strip, time)
             self.write(name, self.zeros, strip, self.row, time)
 
     def _weight(self, name: str, strip: Strip, *tap: Int) -> Floats:

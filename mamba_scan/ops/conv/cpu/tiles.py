@@ -9,7 +9,7 @@ from mamba_scan._rounding import power_of_two_from
 from mamba_scan.targets.cpu import LANES
 from mamba_scan.tiles import Device, Problem, Tiles
 
-_TASKS_PER_CORE = 2
+_TASKS_PER_CORE = 4
 _SHORTEST_RUN = 64  # channels; with fewer, two tasks would share many of their cache lines
 
 
@@ -23,7 +23,7 @@ class ConvCpuTiles(Tiles):
     channels: int
     """Channels held in registers at once."""
     task_channels: int
-    """Channels that a thread takes at a time."""
+    """The most channels that a thread takes at a time."""
 
     def __post_init__(self) -> None:
         self.check_power_of_two("channels", 4, 64)
@@ -31,8 +31,8 @@ class ConvCpuTiles(Tiles):
 
     @classmethod
     def by_rule(cls, device: Device, direction: str, problem: Problem) -> Self:
-        # Wide tasks read long runs of memory, but their windows must stay in the first-level cache.
-        room = 1024 // power_of_two_from(problem.states)
+        # Wide tasks read long runs of memory, but their windows must stay in the cache.
+        room = 4096 // power_of_two_from(problem.states)
         return cls(4 * LANES[device.family], max(room, _SHORTEST_RUN))
 
     @classmethod
@@ -40,7 +40,7 @@ class ConvCpuTiles(Tiles):
         cls, device: Device, direction: str, problem: Problem
     ) -> Iterable[tuple[int, ...]]:
         widths = (vectors * LANES[device.family] for vectors in (1, 2, 4))
-        return itertools.product(widths, (128, 256, 512, 1024))
+        return itertools.product(widths, (128, 256, 1024, 2048))
 
     @classmethod
     def tuning_shapes(cls) -> list[tuple[int, ...]]:
@@ -49,6 +49,10 @@ class ConvCpuTiles(Tiles):
     def fit(self, device: Device, direction: str, problem: Problem) -> Self:
         width = max(power_of_two_from(problem.channels), 4)
         task = min(self.task_channels, width)
-        while task > _SHORTEST_RUN and problem.blocks(task) < _TASKS_PER_CORE * device.cores:
+
+        def uneven(tasks: int) -> bool:
+            return tasks < _TASKS_PER_CORE * device.cores and tasks % device.cores != 0
+
+        while task > _SHORTEST_RUN and uneven(problem.blocks(task)):
             task //= 2
         return type(self)(min(self.channels, task), task)
