@@ -14,7 +14,8 @@ from mamba_scan.targets.gpu.runtime import Compiled
 
 _REGISTERS_PER_LANE = 512  # of one scheduler
 _TOOLS = Path(triton.__file__).parent / "backends" / "nvidia" / "bin"
-_SASS_LINE = r"^(\.L\w+):|/\*[0-9a-f]+\*/\s+(?:@!?U?P\w+\s+)?([\w.]+)([^;]*);"
+_SASS_LINE = r"^(\.L\w+):|/\*[0-9a-f]+\*/\s+(?:@!?U?P\w+\s+)?([\w.]+)([^;]*);.*\n.*0x(\w+)"
+_CONTROL_BITS = 41  # where they start, in the second word of an instruction
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,8 @@ class Assembly:
     """Of each instruction, with its modifiers, such as "LDG.E.128"."""
     loops: list[range]
     """The instructions that each loop spans."""
+    controls: list[int]
+    """Each instruction's bits for the scheduler: its stall count and scoreboards."""
 
 
 def assemble(kernel: Compiled, ptxas: str | Path | None = None) -> Assembly:
@@ -37,7 +40,7 @@ def assemble(kernel: Compiled, ptxas: str | Path | None = None) -> Assembly:
         source, cubin = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
         source.write_text(kernel.ptx)
         log = _run(ptxas, "-v", f"-arch={target}", source, "-o", cubin).stderr
-        sass = _run(_TOOLS / "nvdisasm", "--print-code", "--no-dataflow", cubin).stdout
+        sass = _run(_TOOLS / "nvdisasm", "--print-code", "--no-dataflow", "-hex", cubin).stdout
     registers = int(re.findall(r"Used (\d+) registers", log)[0])
     room = limits(f"sm_{kernel.capability}")
     by_registers = SCHEDULERS * (_REGISTERS_PER_LANE // round_up(registers, 8))
@@ -54,15 +57,17 @@ def _run(*command: str | Path) -> subprocess.CompletedProcess[str]:
     return subprocess.run(command, capture_output=True, text=True, check=True)
 
 
-def _parse(sass: str) -> tuple[list[str], list[range]]:
+def _parse(sass: str) -> tuple[list[str], list[range], list[int]]:
     opcodes: list[str] = []
+    controls: list[int] = []
     labels: dict[str, int] = {}
     loops: list[range] = []
-    for label, opcode, operands in re.findall(_SASS_LINE, sass, re.MULTILINE):
+    for label, opcode, operands, word in re.findall(_SASS_LINE, sass, re.MULTILINE):
         if label:
             labels[label] = len(opcodes)
             continue
         opcodes.append(opcode)
+        controls.append(int(word, 16) >> _CONTROL_BITS)
         if opcode.startswith("BRA") and (target := re.findall(r"\.L\w+", operands)[0]) in labels:
             loops.append(range(labels[target], len(opcodes)))
-    return opcodes, loops
+    return opcodes, loops, controls

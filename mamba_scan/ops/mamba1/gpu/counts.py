@@ -64,28 +64,31 @@ def count(
     v, mode = abstract_operands(shape, dtype, gated), Mode(delta_softplus=gated, checkpoints=True)
     code = assemble(launches_of(direction, v, mode, tiles, device)[-1].compile(capability(device)))
     updates = tiles.thread_states * tiles.thread_channels * CHUNK
-    issued = _issued_in_a_chunk(code, CHUNK // tiles.steps, direction == "backward")
+    issued = collections.Counter(
+        code.opcodes[i].partition(".")[0] for i in one_chunk(code, tiles, direction == "backward")
+    )
     opcodes = {opcode: times / updates for opcode, times in issued.most_common()}
     return Counts(code.registers, code.shared_bytes, code.warps_per_scheduler, opcodes)
 
 
-def _issued_in_a_chunk(code: Assembly, windows: int, backward: bool) -> collections.Counter[str]:
-    """Counts each instruction as often as its loop goes round in a chunk. Branches count as taken
-    both ways, so this is an upper bound."""
-    opcodes, loops = [opcode.partition(".")[0] for opcode in code.opcodes], code.loops
+def one_chunk(code: Assembly, tiles: GpuTiles, backward: bool) -> list[int]:
+    """The instructions that a warp issues for a chunk, in order.
+
+    Branches count as taken both ways, so this is an upper bound.
+    """
 
     def exponentials(loop: range) -> int:
-        return opcodes[loop.start : loop.stop].count("MUFU")
+        return sum(code.opcodes[i].startswith("MUFU") for i in loop)
 
-    outer = max(loops, key=lambda loop: (exponentials(loop), len(loop)))
-    trips = dict.fromkeys(outer, 1 if backward else windows)
-    if backward:
-        inner = [loop for loop in loops if loop != outer and loop.start in outer]
-        *first_sweep, main = sorted(inner, key=len) or [outer]
-        for loop in first_sweep:
-            trips |= dict.fromkeys(loop, windows - 1)
-        trips |= dict.fromkeys(main, windows)
-    issued: collections.Counter[str] = collections.Counter()
-    for index, times in trips.items():
-        issued[opcodes[index]] += times
-    return issued
+    windows = CHUNK // tiles.steps
+    outer = max(code.loops, key=lambda loop: (exponentials(loop), len(loop)))
+    if not backward:
+        return [*outer] * windows
+    inner = [loop for loop in code.loops if loop != outer and loop.start in outer]
+    issued, start = [], outer.start
+    for loop in sorted(inner, key=lambda loop: loop.start):
+        # The longest loop walks back through each window; the first sweep skips the last.
+        trips = windows if loop == max(inner, key=len) else windows - 1
+        issued += [*range(start, loop.start), *[*loop] * trips]
+        start = loop.stop
+    return [*issued, *range(start, outer.stop)]
