@@ -201,8 +201,10 @@ def mamba_scan_backward(
                 dbias += within_sequence(ddelta, program, start, plan)
             store_channels(grad_x, masked(dx, mask, live, plan), program, start, plan)
             store_channels(grad_delta, ddelta, program, start, plan)
-            _stage_inputs(staged, slot, inputs, bias, mask, program, start - CHUNK, plan)
-            _stage_readout(staged, readout, z, mask, plan)
+            # Without a branch, the assembler moves this up to the loads, and waits for them there.
+            if start > program.begin:
+                _stage_inputs(staged, slot, inputs, bias, mask, program, start - CHUNK, plan)
+                _stage_readout(staged, readout, z, mask, plan)
             h = entering.index(gl.maximum(slot - 1, 0)).load(patch(plan))
 
     store_patch(grad_a, span_index(program), da, program, plan)
