@@ -34,13 +34,41 @@ def milliseconds(
     v = counts.abstract_operands(shape, dtype, gated=True)
     mode = Mode(delta_softplus=True, checkpoints=checkpoints)
     *summaries, main = counts.launches_of(direction, v, mode, tiles, device)
-    moved = traffic.count(replace(device, cores=1), direction, tiles, shape[3], dtype, gated=True)
-    shared_cycles = moved.shared_cycles * CHUNK * tiles.thread_states * tiles.thread_channels
+    shared_cycles = _shared_cycles(device, direction, tiles, shape[3], dtype, gated=True)
     total = _kernel(main, device, direction == "backward", shared_cycles)
-    total += sum(_kernel(launch, device, False, None) for launch in summaries)
+    for summary in summaries:  # the programs of one span have nothing to do
+        spans = ceil_div(*summary.scalars["extent"])
+        busy = replace(summary, programs=summary.programs // spans * (spans - 1))
+        total += _kernel(busy, device, False, None)
     summed = [name for name in main.outputs if name.startswith(GRADIENT) or name == "y"]
     parts = (main.outputs[name] for name in summed if main.outputs[name].shape[1] > 1)
     return total + sum(4 * part.size for part in parts) / _BYTES_A_MILLISECOND
+
+
+def cycles_an_update(device: Device, direction: str, tiles: GpuTiles, dtype: str) -> float:
+    """A scheduler's, for a warp's update of the bare scan, on a multiprocessor that is full."""
+    v = counts.abstract_operands((8, 2048, 1536, tiles.states), dtype)
+    (launch,) = counts.launches_of(direction, v, Mode(checkpoints=True), tiles, device)
+    code = assemble(launch.compile(capability(device)))
+    issued = counts.one_chunk(code, tiles, direction == "backward")
+    programs = int(code.warps_per_scheduler * SCHEDULERS) // tiles.warps
+    shared_cycles = _shared_cycles(device, direction, tiles, tiles.states, dtype)
+    cycles = multiprocessor.cycles(code, issued, programs, tiles.warps, shared_cycles)
+    return cycles / (code.warps_per_scheduler * _updates(tiles))
+
+
+def _updates(tiles: GpuTiles) -> int:
+    """Of one thread in one chunk."""
+    return CHUNK * tiles.thread_states * tiles.thread_channels
+
+
+def _shared_cycles(
+    device: Device, direction: str, tiles: GpuTiles, states: int, dtype: str, gated: bool = False
+) -> float:
+    unsplit = replace(device, cores=1)
+    return traffic.count(unsplit, direction, tiles, states, dtype, gated).shared_cycles * _updates(
+        tiles
+    )
 
 
 def _kernel(launch: Launch, device: Device, backward: bool, shared_cycles: float | None) -> float:

@@ -31,7 +31,6 @@ _INSTRUCTIONS_A_BYTE = {
     "sm_120": 30,
 }
 _FEWEST_STATES = 32  # in a program; or the partial sums would pass a fifth of [B, L, S, D]
-_SPILL_COST = 20  # instructions; it stalls a warp, and these kernels have few
 
 
 def tables() -> Iterator[Table]:
@@ -81,15 +80,12 @@ def modelled(family: str, counts: list[dict[str, Any]]) -> Table:
 
 
 def cost(row: dict[str, Any], states: int) -> float:
-    """Issue slots for one update: the kernel's own, and those lost to adding up partial sums."""
+    """Cycles for one update: the kernel's own by the model, and those lost to adding up partial sums."""
     tiles, backward = GpuTiles(**row["tiles"]), row["direction"] == "backward"
     sums = 2 / tiles.channels if backward else 0
     if tiles.states < states:
         sums += (2 if backward else 1) / tiles.states
-    # With fewer than two warps a scheduler, nothing runs while one waits.
-    idle = max(1, 2 / row["warps_per_scheduler"])
-    issued = row["instructions"] + _SPILL_COST * row["spills"]
-    return issued * idle + 4 * sums * _INSTRUCTIONS_A_BYTE[row["family"]]
+    return row["cycles"] + 4 * sums * _INSTRUCTIONS_A_BYTE[row["family"]]
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Compiles candidate GPU tiles for each architecture, and records what the assembler makes of them.
+"""Compiles the selective scan's candidate GPU tiles for each architecture, and models their cost.
 
 Needs no GPU: python -m tuning.count
 """
@@ -11,6 +11,7 @@ from typing import Any
 import rich.progress
 import triton
 
+from benchmarks import modelled
 from mamba_scan import GpuTiles
 from mamba_scan._files import write_atomically
 from mamba_scan.ops.mamba1.gpu import counts
@@ -42,6 +43,7 @@ def count(job: tuple[str, str, str, tuple[int, int]]) -> list[dict[str, Any]]:
                 "dtype": dtype,
                 "direction": direction,
                 "tiles": asdict(tiles),
+                "cycles": round(modelled.cycles_an_update(device, direction, tiles, dtype), 2),
                 "instructions": round(found.instructions, 2),
                 "spills": round(found.spills, 4),
                 "registers": found.registers,

@@ -1,5 +1,6 @@
 """What the assembler makes of a kernel. These counts need no GPU, and are only a proxy for time."""
 
+import functools
 import re
 import subprocess
 import tempfile
@@ -33,6 +34,7 @@ class Assembly:
     """Each instruction's bits for the scheduler: its stall count and scoreboards."""
 
 
+@functools.lru_cache(4)
 def assemble(kernel: Compiled, ptxas: str | Path | None = None) -> Assembly:
     ptxas = ptxas or triton.backends.nvidia.compiler.get_ptxas(kernel.capability).path
     target = re.findall(r"\.target (\w+)", kernel.ptx)[0]

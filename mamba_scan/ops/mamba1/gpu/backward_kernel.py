@@ -40,13 +40,7 @@ from mamba_scan.ops.mamba1.gpu.program import (
     within_sequence,
 )
 from mamba_scan.ops.mamba1.gpu.staging import per_channel, per_state
-from mamba_scan.ops.mamba1.gpu.sums import (
-    both_over_states,
-    dot_own_channels,
-    dot_own_states,
-    over_channels,
-    over_states,
-)
+from mamba_scan.ops.mamba1.gpu.sums import dot_own_channels, dot_own_states, over_both
 from mamba_scan.targets.gpu.functions import LN_2, sigmoid
 
 
@@ -162,10 +156,10 @@ def mamba_scan_backward(
             else:
                 replayed = _replay(h, rate, staged, slot, restarts, restarting, program, plan)
             tape, dc_parts, y_parts = replayed
-            dc = over_channels(dc_parts, plan)
+            dc, ys = over_both(dc_parts, () if z is None else (y_parts,), plan)
             store_states(grad_c, masked(dc, mask, live, plan), program, start, plan)
             if z is not None:
-                y = over_states(y_parts, plan)
+                y = ys[0]
                 if d is not None:
                     y += skip * staging.get(staged.x, slot, dd)
                 dz = y * staging.get(staged.dz_over_y, 0, dd)
@@ -183,10 +177,10 @@ def mamba_scan_backward(
             else:
                 g, da, parts = _walk_back(g, da, window, restarts, restarting, program, plan)
             db_parts, ddrive_parts, ddt_parts = parts
-            db = over_channels(db_parts, plan)
+            db, by_channel_sums = over_both(db_parts, (ddrive_parts, ddt_parts), plan)
             store_states(grad_b, masked(db, mask, live, plan), program, start, plan)
 
-            ddrive, ddt = both_over_states(ddrive_parts, ddt_parts, plan)
+            ddrive, ddt = by_channel_sums
             x_now = staging.get(staged.x, slot, dd)
             dx = ddrive * staging.get(staged.dt, slot, dd)
             ddelta = ddrive * x_now + ddt * LN_2

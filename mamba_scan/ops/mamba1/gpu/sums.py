@@ -46,7 +46,7 @@ def _deal_rows(value: Tensor, hands: gl.constexpr) -> tuple[Tensor, ...]:
 
 
 @gluon.jit
-def over_channels(parts: gl.tuple, plan: gl.constexpr) -> Tensor:
+def _over_channels(parts: gl.tuple, plan: gl.constexpr) -> Tensor:
     """From one [parts, states] a step to [steps, states]."""
     return gl.sum(gl.convert_layout(_by_step(parts), summing_channels(plan)), 1)
 
@@ -58,13 +58,21 @@ def over_states(parts: gl.tuple, plan: gl.constexpr) -> Tensor:
 
 
 @gluon.jit
-def both_over_states(left: gl.tuple, right: gl.tuple, plan: gl.constexpr) -> tuple[Tensor, Tensor]:
-    """Two sums share their barriers, if together they take no more room than one over channels."""
-    if plan.tiles.thread_states > plan.tiles.thread_channels:
-        left_sent, right_sent = _send(left, plan), _send(right, plan)
-        return _receive(left_sent, plan), _receive(right_sent, plan)
-    else:
-        return over_states(left, plan), over_states(right, plan)
+def over_both(
+    by_state: gl.tuple, by_channel: gl.tuple, plan: gl.constexpr
+) -> tuple[Tensor, gl.tuple]:
+    """One sum over channels, and several over states. Where there is room, they share barriers."""
+    sent, sums = (), ()
+    if plan.tiles.exchanges_at_once:
+        for i in gl.static_range(len(by_channel)):
+            sent += (_send(by_channel[i], plan),)
+    first = _over_channels(by_state, plan)
+    for i in gl.static_range(len(by_channel)):
+        if plan.tiles.exchanges_at_once:
+            sums += (_receive(sent[i], plan),)
+        else:
+            sums += (over_states(by_channel[i], plan),)
+    return first, sums
 
 
 @gluon.jit

@@ -67,6 +67,11 @@ class GpuTiles(Tiles):
         """State updates that a thread makes in one trip of the unrolled loop."""
         return self.thread_states * self.thread_channels * self.steps
 
+    @property
+    def exchanges_at_once(self) -> bool:
+        """Whether the backward's sums have room in shared memory side by side."""
+        return self.steps * self.states * self.channels <= 4096
+
     @classmethod
     def by_rule(cls, device: Device, direction: str, problem: Problem) -> Self:
         """A thread's work is the same at every state size: more states mean more threads."""
@@ -132,6 +137,7 @@ class GpuTiles(Tiles):
             return 4 * (steps * 2 * (channels + states) + steps * patch // self.thread_states)
         staged = CHUNK * (4 * channels + states) + steps * (2 * channels + states)
         exchanged = steps * patch // min(self.thread_states, self.thread_channels)
+        exchanged += self.exchanges_at_once * 2 * steps * patch // self.thread_states
         return 4 * (staged + CHUNK // steps * patch + exchanged)
 
     def misfit(self, device: Device, direction: str, problem: Problem) -> str | None:
