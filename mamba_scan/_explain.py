@@ -42,11 +42,10 @@ def explain(
     operator = OPERATORS[op]
     bound = inspect.signature(getattr(mamba_scan, operator.functions[0])).bind(*arrays, **keywords)
     settings, given = call.parse(operator, bound.arguments)
+    # One sequence across devices is served as each device's part of it is.
+    local = replace(settings, sequence_axis=None)
     with usual_promotion():
-        # One sequence across devices is served as each device's part of it is.
-        v, _ = jax.eval_shape(
-            lambda v: call.operands(settings._replace(sequence_axis=None), v), given
-        )
+        v, _ = jax.eval_shape(lambda arrays: call.operands(local, arrays), given)
     if (
         device is None
         and isinstance(x := given["x"], jax.Array)

@@ -115,6 +115,8 @@ def test_explain():
     assert (given.config, given.source) == (CONFIG, "argument")
     for other in explain(**ARRAYS, device="tpu"), explain(**ARRAYS, implementation="xla"):
         assert (other.implementation, other.config, other.source) == ("xla", None, None)
+    with pytest.raises(ValueError, match="slots needs a pool"):
+        explain(**cases.draw((2, 7, 12, 3)), slots=ones(2, 7, dtype="int32"))
     with pytest.raises(TypeError, match="revers"):
         explain(**ARRAYS, revers=True)
 

@@ -1,8 +1,9 @@
 """From the arguments of a public function to its results, for any operator."""
 
 from collections.abc import Hashable
-from functools import lru_cache
-from typing import Any, NamedTuple, TypedDict
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
+from typing import Any, TypedDict
 
 import jax
 import jax.numpy as jnp
@@ -36,7 +37,8 @@ class Keywords(TypedDict, total=False):
     config: TileConfig | None
 
 
-class Settings(NamedTuple):
+@dataclass(frozen=True)
+class Settings:
     """All of a call but its arrays."""
 
     op: Operator
@@ -44,24 +46,31 @@ class Settings(NamedTuple):
     request: Request
     sequence_axis: Hashable | None
 
+    # An eager call finds this faster than it would pass static arguments to one jitted function.
+    @cached_property
+    def jitted(self) -> Any:
+        def run(arrays: dict[str, Any]) -> Any:
+            return _run(self, arrays)
+
+        run.__name__ = self.op.functions[self.mode.step]
+        return jax.jit(run)
+
 
 def call(op: Operator, arguments: dict[str, Any]) -> Any:
     """Takes all arguments of the operator's function by name. Those of a step include `state`."""
     settings, arrays = parse(op, arguments)
-    return _jitted(settings)(arrays)
+    return settings.jitted(arrays)
 
 
 def parse(op: Operator, arguments: dict[str, Any]) -> tuple[Settings, dict[str, Any]]:
     """Sorts the arguments, and deals with what JAX would lose: values, and the high bits of ids."""
     arrays = dict(arguments)
-    names = (*_SWITCHES, *op.switches, "sequence_axis", *_CHOICES)
-    values = [arrays.pop(name, getattr(op.mode, name, None)) for name in names]
-    static = tuple(tuple(value) if isinstance(value, list) else value for value in values)
+    names, defaults = _static_keywords(op)
+    static = tuple(map(arrays.pop, names, defaults))
     try:
-        hash(static)
+        settings = _settings(op, "state" in arrays, *static)
     except TypeError:
-        _refuse_unhashable(dict(zip(names, static, strict=True)))
-    settings = _settings(op, "state" in arrays, *static)
+        settings = _settings(op, "state" in arrays, *map(_hashable, names, static))
     if isinstance(ids := arrays.get("segment_ids"), np.ndarray):
         arrays["segment_ids"] = narrowed_ids(ids)
     if isinstance(mask := arrays.get("mask"), np.ndarray) and mask.dtype.kind in "iu":
@@ -72,18 +81,18 @@ def parse(op: Operator, arguments: dict[str, Any]) -> tuple[Settings, dict[str, 
 
 
 def _checked_slots(settings: Settings, arrays: dict[str, Any]) -> Any:
-    op, mode, _, axis = settings
+    op, mode, axis = settings.op, settings.mode, settings.sequence_axis
     name = "state" if mode.step else "initial_state"
     if arrays.get("segment_ids") is not None or axis is not None:
         raise ValueError("slots cannot be combined with segment_ids or sequence_axis.")
-    if not getattr(arrays[name], "ndim", 0):
+    if not getattr(arrays.get(name), "ndim", 0):
         raise ValueError(f"slots needs a pool: pass {name}, an array [N, {op.state_axes}].")
     return slots.check_slots(arrays["slots"], arrays.get("mask"), arrays[name].shape[0], mode.step)
 
 
 def operands(settings: Settings, given: dict[str, Any]) -> tuple[Operands, Array | None]:
     """Checks the arrays. Also returns the steps whose slots are invalid, if there are slots."""
-    op, mode, _, axis = settings
+    op, mode, axis = settings.op, settings.mode, settings.sequence_axis
     optional = {*op.operands._field_defaults, *op.also_optional, *_OPTIONAL}
     arrays = {name: v for name, v in given.items() if v is not None or name not in optional}
     for name, value in arrays.items():
@@ -135,27 +144,27 @@ def _check_steps(op: Operator, arrays: dict[str, Any], mode: Mode) -> str:
     return "B, " * batch_axes
 
 
-# An eager call finds these faster than it would pass static arguments to one jitted function.
-@lru_cache(256)
-def _jitted(settings: Settings) -> Any:
-    op, mode, request, axis = settings
+def _run(settings: Settings, arrays: dict[str, Any]) -> Any:
+    op, mode, request, axis = settings.op, settings.mode, settings.request, settings.sequence_axis
+    state: Any
+    with sharding.mesh_of(arrays), usual_promotion():
+        v, invalid = operands(settings, arrays)
+        if invalid is not None:
+            y, state = slots.run(op, v, invalid, mode, request)
+            state = state.astype(arrays["state" if mode.step else "initial_state"].dtype)
+        elif axis is not None:
+            y, state, *_ = sequence_parallel.run(op, v, mode, request, axis)
+        else:
+            y, state, *_ = primitives.run(op, v, mode, request)
+        y = y.squeeze(len(op.batch_shape(y))) if mode.step else y
+    return (y, state) if mode.final_state else y
 
-    def run(arrays: dict[str, Any]) -> Any:
-        state: Any
-        with sharding.mesh_of(arrays), usual_promotion():
-            v, invalid = operands(settings, arrays)
-            if invalid is not None:
-                y, state = slots.run(op, v, invalid, mode, request)
-                state = state.astype(arrays["state" if mode.step else "initial_state"].dtype)
-            elif axis is not None:
-                y, state, *_ = sequence_parallel.run(op, v, mode, request, axis)
-            else:
-                y, state, *_ = primitives.run(op, v, mode, request)
-            y = y.squeeze(len(op.batch_shape(y))) if mode.step else y
-        return (y, state) if mode.final_state else y
 
-    run.__name__ = op.functions[mode.step]
-    return jax.jit(run)
+@cache
+def _static_keywords(op: Operator) -> tuple[tuple[str, ...], tuple[Any, ...]]:
+    """In the order that `_settings` takes them, and their defaults."""
+    names = (*_SWITCHES, *op.switches, "sequence_axis", *_CHOICES)
+    return names, tuple(getattr(op.mode, name, None) for name in names)
 
 
 @lru_cache(256, typed=True)
@@ -166,12 +175,13 @@ def _settings(op: Operator, step: bool, reverse: Any, final_state: Any, *rest: A
     return Settings(op, mode, Request.checked(op, *choices), axis)
 
 
-def _refuse_unhashable(static: dict[str, Any]) -> None:
-    for name, value in static.items():
-        try:
-            hash(value)
-        except TypeError:
-            raise TypeError(
-                f"{name} is a {type(value).__name__}; expected bools, names, numbers and configs "
-                "as plain Python values. Under jax.jit, make it static."
-            ) from None
+def _hashable(name: str, value: Any) -> Hashable:
+    frozen = tuple(value) if isinstance(value, list) else value
+    try:
+        hash(frozen)
+    except TypeError:
+        raise TypeError(
+            f"{name} is a {type(value).__name__}; expected bools, names, numbers and configs "
+            "as plain Python values. Under jax.jit, make it static."
+        ) from None
+    return frozen

@@ -94,7 +94,15 @@ def _run(op: Operator, given: dict[str, Any], chip: Any, implementation: str) ->
         (y, state), pull_back = jax.vjp(lambda v: call(op, settings | arrays | v), inputs)
         (found,) = pull_back((arrays["x"], arrays["initial_state"]))  # any cotangents will do
         gradients = {f"the gradient of {name}": value for name, value in found.items()}
-        return {"y": y, "the final state": state} | gradients
+        return {"y": y, "the final state": state} | gradients | step(inputs)
+
+    def step(inputs: dict[str, Any]) -> dict[str, Any]:
+        steps = inputs["x"].shape[:2]
+        now = {name: v[:, 0] if v.shape[:2] == steps else v for name, v in inputs.items()}
+        switches = {name: given[name] for name in op.switches}
+        now["state"] = now.pop("initial_state")
+        y, state = call(op, now | switches | {"implementation": implementation})
+        return {"a step's y": y, "a step's state": state}
 
     with jax.transfer_guard("allow"), jax.disable_jit(False), jax.set_mesh(None):
         return jax.device_get(jax.jit(both, compiler_options=_ALONE)(jax.device_put(arrays, chip)))
