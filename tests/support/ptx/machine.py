@@ -377,7 +377,7 @@ class _Machine:
         self._accumulate(results, left, right, addends)
 
     def _wgmma(self, modifiers, *operands):
-        """Sums are there at once, as the assembler guards registers. Shared memory is not guarded."""
+        """Sums are there at once, since the assembler guards registers, unlike shared memory."""
         if modifiers[0] == "commit_group":
             self.products.commit(self.taking_part)
         elif modifiers[0] == "wait_group":
