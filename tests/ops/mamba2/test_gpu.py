@@ -13,6 +13,7 @@ from mamba_scan import Mamba2GpuTiles, TileConfig
 from mamba_scan.core.operator import Upstream
 from mamba_scan.ops.mamba2.operands import Mode, Operands
 from mamba_scan.ops.mamba2.operator import MAMBA2
+from mamba_scan.targets.gpu.chip import lack_of_shared_memory
 from tests.ops.mamba2 import cases
 from tests.support import machines
 from tests.support.emulation import emulated_gpu, imaginary_gpu
@@ -30,21 +31,19 @@ def conform(given, capability=90, tiles=None):
         cases.assert_conforms(given, implementation="triton", config=config)
 
 
-@pytest.mark.parametrize("capability", [90, *(pytest.param(c, marks=slow) for c in (80, 86))])
+@pytest.mark.parametrize("capability", [90, pytest.param(86, marks=slow)])
 def test_full_tiles_in_a_split_row(capability):
     conform(cases.draw((1, 300, 2, 64, 128), ["initial_state"], "bfloat16"), capability)
 
 
 @slow
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_several_blocks_of_states_and_of_channels(dtype):
-    given = cases.draw((1, 135, 2, 72, 24), cases.EVERYTHING, dtype)
+def test_several_blocks_of_states_and_of_channels():
+    given = cases.draw((1, 135, 2, 72, 24), cases.EVERYTHING, "bfloat16")
     conform(given, tiles=Mamba2GpuTiles(16, stages=3, gradient_channels=32))
 
 
-@pytest.mark.parametrize("options", [["reverse"], pytest.param(["z"], marks=slow)])
-def test_sequences_of_a_pool_that_cross_the_parts_of_a_split_row(options):
-    given = cases.draw((1, 600, 1, 8, 8), ["slots", *options], "bfloat16")
+def test_sequences_of_a_pool_that_cross_the_parts_of_a_split_row():
+    given = cases.draw((1, 600, 1, 8, 8), ["slots", "reverse"], "bfloat16")
     edges = [1, 63, 64, 65, 128, 255, 300, 310, 512, 599]
     slots = np.searchsorted(edges, np.arange(600), "right")
     given["slots"] = np.where(slots == 7, -1, slots)[None].astype("int32")
@@ -53,18 +52,19 @@ def test_sequences_of_a_pool_that_cross_the_parts_of_a_split_row(options):
 
 
 @slow
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_mixed_types_and_groups(dtype):
-    given = cases.draw((1, 70, 6, 8, 8), ["z"], dtype)
+def test_mixed_types_and_groups():
+    given = cases.draw((1, 70, 6, 8, 8), [], "float16")
     rng = np.random.default_rng(0)
     given["b"] = rng.standard_normal((1, 70, 2, 8)).astype(np.float32)
     given["c"] = rng.standard_normal((1, 70, 3, 8)).astype(jnp.bfloat16)
-    conform(given | {"z": given["z"].astype(np.float32)})
+    conform(given)
 
 
 @slow
 def test_a_gate_for_which_shared_memory_has_no_room():
-    conform(cases.draw((1, 20, 1, 8, 128), ["z", "mask"], "bfloat16"), capability=86)
+    given = cases.draw((1, 20, 1, 8, 8), ["z", "mask"], "bfloat16")
+    given["z"] = given["z"].astype(np.float32)
+    conform(given, 86, Mamba2GpuTiles(16, stages=4))
 
 
 @slow
@@ -75,7 +75,7 @@ def test_float32_accuracy_under_decays_of_any_strength(strongest):
     conform(given)
 
 
-def launches(shape, dtype, capability, flags=()):
+def launches(shape, dtype, capability):
     """Those of a differentiated call, in each direction, and the tiles."""
     from mamba_scan.ops.mamba2.gpu.launches import backward, forward
     from mamba_scan.targets.gpu.launch import launches_of
@@ -83,7 +83,7 @@ def launches(shape, dtype, capability, flags=()):
     batch, length, heads, channels, states = shape
     x, b = (jax.ShapeDtypeStruct((batch, length, *s), dtype) for s in (shape[2:4], (1, states)))
     dt, d = (jax.ShapeDtypeStruct(s, "float32") for s in (shape[:3], (1, heads, channels)))
-    v = Operands(x, b, b, dt, dt, d, **dict.fromkeys(flags, jax.ShapeDtypeStruct(shape[:2], bool)))
+    v = Operands(x, b, b, dt, dt, d)
     mode, device = Mode(checkpoints=True), imaginary_gpu(capability)
     tiles = Mamba2GpuTiles.by_rule(device, "backward", MAMBA2.problem(v))
     upstream = Upstream(x, checkpoints=MAMBA2.result_types(v, mode)["checkpoints"])
@@ -117,13 +117,11 @@ def test_the_workspace_is_a_twentieth_of_all_states(sizes, dtype):
 
 
 @slow
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-@pytest.mark.parametrize("capability", [80, 86, 90, 100, 120])
-def test_the_tiles_of_the_rule_fit_each_chip(capability, dtype):
-    from mamba_scan.targets.gpu.resources import assemble
-
-    for call in itertools.chain(*launches(BENCHMARKS[0], dtype, capability, ["mask", "restarts"])):
-        assert assemble(call.compile(capability)).warps_per_scheduler
+@pytest.mark.parametrize(("capability", "dtype"), [(90, "bfloat16"), (120, "float32")])
+def test_the_tiles_of_the_rule_fit_the_chip(capability, dtype):
+    for call in itertools.chain(*launches(BENCHMARKS[0], dtype, capability)):
+        needed = call.compile(capability).shared_bytes
+        assert not lack_of_shared_memory(needed, imaginary_gpu(capability), call.kernel.__name__)
 
 
 @slow

@@ -158,6 +158,8 @@ class _Machine:
             return value.view(dtype)
         if operand.startswith("%"):  # never written, so any value would be right
             return np.full(self.size, -1).astype(f"i{dtype.itemsize}").view(dtype)
+        if "_param_" in operand:  # its address, for which its position stands
+            return np.full(self.size, int(operand.rsplit("_", 1)[1]), dtype)
         if operand.startswith("0f"):
             return np.full(self.size, int(operand[2:], 16), U32).view(dtype)
         bits = np.full(self.size, int(operand.rstrip("U"), 0) % 2**64, np.uint64)
@@ -169,6 +171,11 @@ class _Machine:
         self.registers[register] = value
 
     def _elementwise(self, function, modifiers, result, *operands):
+        if "NaN" in modifiers:
+            function = {np.fmin: np.minimum, np.fmax: np.maximum}[function]
+        if modifiers[-1].endswith("x2"):
+            halves = (self.get(v, U32).view(TYPES[modifiers[-1][:-2]]) for v in operands)
+            return self.put(result, function(*halves).view(U32))
         dtype = TYPES[modifiers[-1]]
         if "wide" not in modifiers and "hi" not in modifiers:
             return self.put(result, function(*(self.get(v, dtype) for v in operands)))
@@ -291,9 +298,9 @@ class _Machine:
     def _ld(self, modifiers, result, operand):
         dtype = TYPES[modifiers[-1]]
         if modifiers[0].startswith("param"):
-            value = self.parameters[int(operand[1:-1].rsplit("_", 1)[1])]
+            values = np.take(self.parameters, self.get(operand[1:-1], S64), mode="clip")
             wide = np.dtype(f"{dtype.kind}8") if result.startswith("%rd") else dtype
-            return self.put(result, np.full(self.size, value, wide))
+            return self.put(result, values.astype(wide))
         self._read(*self._addresses(modifiers, operand), dtype, _listed(result))
 
     def _prefetch(self, modifiers, operand):

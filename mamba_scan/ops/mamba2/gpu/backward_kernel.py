@@ -89,6 +89,7 @@ def mamba_scan_mamba2_backward(
         _fetch(stages, gl.to_tensor(0), values, state, weights, piece, program, mask, plan)
         _fetch_far_state(stages.far_state, gl.to_tensor(0), grad_h, program, plan)
         async_copy.wait_group(1)
+        products.publish(plan)
         scores, diagonal = _scores(own, other, for_b, plan)
         diagonal = gl.convert_layout(diagonal, gl.SliceLayout(1, by_channel))
 
@@ -100,6 +101,7 @@ def mamba_scan_mamba2_backward(
             patch = _patch(turn, program, plan)
             out = _sums_at(sums, patch, piece, for_b, plan)
             async_copy.wait_group(0)
+            products.publish(plan)
             if turns > 1 and turn + 1 < turns:  # Triton fails on a copy that can never run
                 _fetch(stages, turn + 1, values, state, weights, piece, program, mask, plan)
             if for_b:

@@ -79,13 +79,14 @@ def mamba_scan_mamba2_forward(
     by_step: gl.constexpr = products.result_layout(plan.steps, plan)
     skip = None if d is None else _load_skip(d, program, by_step, plan)
     h = _entering(initial_state, summaries, decays, program, plan)
+    async_copy.wait_group(plan.stages - 1)
+    products.publish(plan)
 
     piece, stage = pieces.first_piece(span, cuts, plan), 0
     while piece.begin < piece.end:
         if cuts is not None:
             leaving = pieces.state_beside(piece, not plan.descending, cuts)
             h = _restarted(h, pieces.state_beside(piece, plan.descending, cuts), pool, patch, plan)
-        async_copy.wait_group(plan.stages - 1)
         # Nothing is running. But unless told so here, ptxas runs the products below one by one.
         h = products.finish(h, 0, plan)
         inputs, written = sources.buffers.index(stage).permute((1, 0)), writers.buffers.index(stage)
@@ -95,13 +96,14 @@ def mamba_scan_mamba2_forward(
         mixing = _mixing(products.finish(scores, 1, plan), staged, plan)
         advanced = _start_advance(h, inputs, written, staged, plan)
         y = products.finish(carried, 1, plan)
-        y *= _to_edge(y, plan.adjoint, staged, plan)
+        y *= factors.along(1, y, LEAVE if plan.adjoint else ENTER, staged, plan)
         values = inputs.load(by_step)
         if d is not None:
             y += skip * values.to(gl.float32)
         if z is not None:
             gate = by_channel[1].buffers.index(stage).permute((1, 0)).load(by_step)
         h = products.finish(advanced, 0, plan)
+        async_copy.wait_group(plan.stages - 2)  # for the next piece, so that one fence serves both
         products.publish(plan)
         mixed = products.start(values, mixing, y, plan)
         _fetch(streams, stage, ahead, patch, mask, plan)
@@ -165,6 +167,7 @@ def mamba_scan_mamba2_summary(
             h = _restarted(h, entering, pool, patch, plan)
             kept = gl.where(entering == CARRIED, kept, 0.0)
         async_copy.wait_group(plan.stages - 2)
+        products.publish(plan)
         inputs, staged = sources.buffers.index(stage).permute((1, 0)), stages.index(stage)
         advanced = _start_advance(h, inputs, writers.buffers.index(stage), staged, plan)
         kept = _decayed(kept, factors.whole_decay(single, staged, plan))
@@ -240,23 +243,12 @@ def _fetch(
 
 
 @gluon.jit
-def _to_edge(like: Tensor, end: gl.constexpr, staged: Shared, plan: gl.constexpr) -> Tensor:
-    """What each step's input is worth at the piece's `end`, or else the state at its start is worth
-    to each step's output."""
-    if end:
-        leave = factors.along(1, like, LEAVE, staged, plan)
-        return leave * factors.along(1, like, DT, staged, plan)
-    else:
-        return factors.along(1, like, ENTER, staged, plan)
-
-
-@gluon.jit
 def _start_advance(
     h: Tensor, inputs: Shared, writer: Shared, staged: Shared, plan: gl.constexpr
 ) -> Tensor:
     """The state after the piece."""
     values = inputs.load(products.result_layout(plan.steps, plan)).to(gl.float32)
-    values *= _to_edge(values, not plan.adjoint, staged, plan)
+    values *= factors.along(1, values, ENTER if plan.adjoint else LEAVE, staged, plan)
     decay = factors.whole_decay(gl.SliceLayout(1, h.type.layout), staged, plan)
     return products.start(values, writer, h * decay[:, None], plan)
 
@@ -274,7 +266,9 @@ def _mixing(scores: Tensor, staged: Shared, plan: gl.constexpr) -> Shared:
     scores *= factors.along(1 if plan.adjoint else 0, scores, DT, staged, plan) * gl.exp2(log2)
     dtype: gl.constexpr = products.operand_type(plan)
     shared: gl.constexpr = pieces.swizzled(plan.steps, plan.steps, dtype)
-    return gl.allocate_shared_memory(dtype, scores.shape, shared, scores.to(dtype))
+    return gl.allocate_shared_memory(
+        dtype, scores.shape, shared, products.saturated(scores.to(dtype))
+    )
 
 
 @gluon.jit

@@ -117,10 +117,8 @@ class _Call:
     def along_time(self, kernel: Any, steps: int, inputs: dict, outputs: dict) -> dict[str, Array]:
         """Runs one of the two small kernels."""
         blocks = ceil_div(self.length, steps) * ceil_div(self.plan.heads, weights.HEADS.value)
-        plan, inputs = (
-            replace(self.plan, steps=steps),
-            inputs | {"dt": self.v.dt, "log_decay": self.v.log_decay},
-        )
+        plan = replace(self.plan, steps=steps, leave_with_dt=steps == SWEEP_STEPS)
+        inputs = inputs | {"dt": self.v.dt, "log_decay": self.v.log_decay}
         return self.run(kernel, plan, self.batch * blocks, inputs, outputs, length=self.length)
 
     def pieces(self, steps: int, codes: tuple[Array, Array] | None) -> dict[str, Array | None]:

@@ -12,7 +12,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import shared_memory_descriptor as Shared, tensor as Tensor
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
 
-from mamba_scan.ops.mamba2.gpu import cuts as _cuts, products
+from mamba_scan.ops.mamba2.gpu import cuts as _cuts
 
 CARRIED, DEFERRED = gl.constexpr(_cuts.CARRIED), gl.constexpr(_cuts.DEFERRED)
 # Newer versions of Triton have renamed it.
@@ -120,15 +120,12 @@ def _block(
 
 
 @gluon.jit
-def _copy(
-    buffer: Shared, pointers: Tensor, wanted: Tensor, size: gl.constexpr, plan: gl.constexpr
-) -> None:
+def _copy(buffer: Shared, pointers: Tensor, wanted: Tensor, size: gl.constexpr) -> None:
     """Zero where not `wanted`. Only rows that start on 16 bytes can be copied in the background."""
     if size * buffer.dtype.primitive_bitwidth % 128 == 0:
         start_copy(buffer, pointers, wanted)
     else:
         buffer.store(gl.load(pointers, wanted, 0.0))
-        products.publish(plan)
 
 
 class Columns(NamedTuple):
@@ -167,7 +164,7 @@ def fetch(
     """Starts to copy the piece's unmasked rows."""
     pointers, exist = _piece_block(array, piece, at, size, buffer.shape[1], plan)
     layout: gl.constexpr = pointers.type.layout
-    _copy(buffer, pointers, exist & _live(piece, mask, layout, plan), size, plan)
+    _copy(buffer, pointers, exist & _live(piece, mask, layout, plan), size)
 
 
 @gluon.jit
@@ -239,4 +236,4 @@ def fetch_patch(
 ) -> None:
     layout: gl.constexpr = coalesced(plan.tile_channels, buffer.dtype, plan.warps)
     pointers, exist = patch_pointers(state, patch, layout, plan)
-    _copy(buffer, pointers, exist & wanted, plan.channels, plan)
+    _copy(buffer, pointers, exist & wanted, plan.channels)

@@ -32,6 +32,8 @@ class Plan:
     stages: int = 2
     adjoint: bool = False
     """Whether a sweep carries the state's gradient, against the direction of the scan."""
+    leave_with_dt: bool = False
+    """Whether the weights' decay to the piece's end is multiplied by `dt`, as sweeps want it."""
     run_heads: int = 1
     """How many heads one program sums the gradients of `b` and `c` over."""
     shared_scores: bool = True

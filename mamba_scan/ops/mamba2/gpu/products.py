@@ -14,6 +14,9 @@ from triton.experimental.gluon.language.nvidia import ampere, hopper
 
 from mamba_scan.ops.mamba2.gpu.plan import Plan
 
+_barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # its name in Triton 3.6
+LARGEST = gl.constexpr(255.0 * 2**120)
+"""That bfloat16 holds."""
 _UNBIASED = gl.constexpr(1 + 0.72 * 2**-11)
 """Makes up for what truncating to TF32 takes on average. Rounding costs four instructions."""
 
@@ -69,9 +72,24 @@ def multiply(left: "Tensor | Shared", right: Shared, addend: Tensor, plan: gl.co
 
 @gluon.jit
 def publish(plan: gl.constexpr) -> None:
-    """Lets products see what was written to shared memory."""
+    """Lets products see what was stored or copied to shared memory."""
     if plan.warpgroups:
         hopper.fence_async_shared()
+        _barrier()
+
+
+@gluon.jit
+def saturated(value: Tensor) -> Tensor:
+    """Finite unless it is NaN, so that a growth which overflows still leaves zero as zero."""
+    layout: gl.constexpr = value.type.layout
+    high = gl.full(value.shape, LARGEST, value.dtype, layout)
+    low = gl.full(value.shape, -LARGEST, value.dtype, layout)
+    pack: gl.constexpr = 2 if value.dtype == gl.bfloat16 else 1
+    rest: gl.constexpr = ".NaN.bf16x2 $0, $1, $2;" if pack == 2 else ".NaN.f32 $0, $1, $2;"
+    value = gl.inline_asm_elementwise(
+        "min" + rest, "=r,r,r", [value, high], value.dtype, True, pack
+    )
+    return gl.inline_asm_elementwise("max" + rest, "=r,r,r", [value, low], value.dtype, True, pack)
 
 
 @gluon.jit

@@ -12,6 +12,7 @@ from triton.experimental.gluon.language import shared_memory_descriptor as Share
 
 from mamba_scan.ops.mamba2.gpu import pieces
 from mamba_scan.ops.mamba2.gpu.plan import Plan
+from mamba_scan.ops.mamba2.gpu.products import LARGEST
 from mamba_scan.targets import numerics
 
 # The rows of `weights`, which is [B, H, rows, L]:
@@ -72,6 +73,11 @@ def _running_sum(value: Tensor, piece: Tensor, cuts: Tensor, descending: tl.cons
 
 
 @triton.jit
+def _saturated(value: Tensor) -> Tensor:
+    return tl.where(value > LARGEST, LARGEST, tl.where(value < -LARGEST, -LARGEST, value))
+
+
+@triton.jit
 def mamba_scan_mamba2_weights(
     dt: Tensor, log_decay: Tensor, cuts: Tensor, length: Tensor, weights: Tensor, plan: tl.constexpr
 ) -> None:
@@ -90,8 +96,11 @@ def mamba_scan_mamba2_weights(
     apart = length.to(tl.int64)
     tl.store(out + SUM * apart, coarse_sum if plan.precise else coarse_sum + fine_sum, exist)
     tl.store(out + DT * apart, step_size, exist)
-    tl.store(out + ENTER * apart, tl.exp2(coarse_sum + fine_sum), exist)
-    tl.store(out + LEAVE * apart, tl.exp2(rest), exist)
+    tl.store(out + ENTER * apart, _saturated(tl.exp2(coarse_sum + fine_sum)), exist)
+    leave = _saturated(tl.exp2(rest))
+    tl.store(
+        out + LEAVE * apart, _saturated(leave * step_size) if plan.leave_with_dt else leave, exist
+    )
     if plan.precise:
         tl.store(out + FINE * apart, fine_sum, exist)
 
