@@ -34,7 +34,7 @@ NEW_TOKENS = 16
 def decode(family: str) -> None:
     """A token, against the matrix products that any implementation must do for it."""
     model = new_model(family)
-    matrices = [np.array(weight) for weight in weights_of(model)]
+    matrices = [np.asarray(weight) for weight in weights_of(model)]
     states = [np.array(s.scan).reshape(model.config.state_size, -1).T for s in model.init_states(1)]
     pairs = [(m, np.ones(m.shape[1], np.float32)) for m in matrices + [s + 1 for s in states]]
 
@@ -155,7 +155,10 @@ def beside_transformers(family: str) -> None:
 
 
 def new_model(family: str, dtype: str = "float32") -> MambaLM:
-    return MambaLM(CONFIGS[family], key=jax.random.key(0), dtype=dtype)
+    """Loaded from a folder, as a model that is served would be."""
+    with tempfile.TemporaryDirectory() as folder:
+        MambaLM(CONFIGS[family], key=jax.random.key(0)).save_pretrained(folder)
+        return MambaLM.from_pretrained(folder, dtype)
 
 
 def weights_of(model: MambaLM) -> list[jax.Array]:

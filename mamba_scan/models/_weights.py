@@ -15,6 +15,7 @@ Tensors = dict[str, Callable[[], np.ndarray]]
 """For each `standard_name`, a function that reads the tensor."""
 
 _HEAD, _EMBEDDINGS = "lm_head.weight", "backbone.embeddings.weight"
+_ALIGNMENT = 64
 
 
 def standard_name(name: str) -> str:
@@ -59,9 +60,18 @@ def fill(blank: Model, tensors: Tensors, folder: Path) -> Model:
         if value.shape != expected or not jnp.issubdtype(value.dtype, jnp.floating):
             found = f"{value.dtype} of shape {value.shape}"
             raise BadInput(f"{folder}: {name} is {found}; expected floats of shape {expected}.")
-        return jax.device_put(value.reshape(leaf.shape).astype(leaf.dtype))
+        return jax.device_put(_aligned_copy(value.reshape(leaf.shape), leaf.dtype))
 
     return jax.tree.unflatten(structure, [load(*entry) for entry in wanted.items()])
+
+
+def _aligned_copy(value: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """On a CPU, JAX adopts this memory as it is. NumPy puts it on huge pages, which read faster."""
+    size = value.size * dtype.itemsize
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    copy = memory[-memory.ctypes.data % _ALIGNMENT :][:size].view(dtype).reshape(value.shape)
+    np.copyto(copy, value, casting="unsafe")
+    return copy
 
 
 def _name(path: Any) -> str:
