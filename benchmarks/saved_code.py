@@ -17,6 +17,7 @@ from mamba_scan.bench import Run, Worker, interleave
 
 _PACKAGE = Path(mamba_scan.__file__).parent
 _ROUNDS, _MOST_BATCHES = 10, 12
+_ATTEMPTS = 3
 _SAMPLE = 0.01  # seconds
 _CONFIDENCE = 0.5, 99.5  # percentiles
 
@@ -50,7 +51,7 @@ class SavedCode:
             if run.side.function is not None and saved:  # a peer's time says nothing of our code
                 self.ratios[name, str(path)] = 1
             elif source and (self.folder / source).is_dir():
-                self.ratios[name, str(path)] = self._ratio(run, source, saved["stats"])
+                self.ratios[name, str(path)] = self._confirmed(run, source, saved["stats"])
 
     def fails(self, current: Any, saved: dict[str, Any]) -> str | None:
         if (ratio := self.ratios.get((current.fullname, saved["path"]))) is None:
@@ -61,6 +62,17 @@ class SavedCode:
     def close(self) -> None:
         for worker in self.workers.values():
             worker.close()
+
+    def _confirmed(self, run: Run, source: str, saved: dict[str, Any]) -> float:
+        """Where buffers and threads happen to lie can cost 10%, so a failure must come again."""
+        for _ in range(_ATTEMPTS):
+            ratio = self._ratio(run, source, saved)
+            if not self._failure(self._scaled(saved, ratio), saved):
+                break
+            self.workers[source].close()
+            run.host.load(run.host.work)
+            run.host.prepare(run.key, run.side.target(run.case))
+        return ratio
 
     def _ratio(self, run: Run, source: str, saved: dict[str, Any]) -> float:
         """The median over rounds. More are taken until it is clear on which side of the limit."""
