@@ -1,4 +1,4 @@
-"""Slots, for every operator. The truth is a call without slots that has a row for each sequence."""
+"""Slots, for every operator and back end."""
 
 import functools
 import itertools
@@ -9,12 +9,24 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType, NamedSharding
 
-import mamba_scan
-from mamba_scan.core import samples
 from mamba_scan.ops import OPERATORS
 from tests.support import cases, programs
-
-ROWS, ENTRIES = 3, 24
+from tests.support.pools import (
+    ENTRIES,
+    assert_conforms,
+    at,
+    by_step,
+    chunk_edges,
+    chunk_of,
+    draw,
+    expected,
+    scan,
+    separately,
+    solve,
+    starting_at,
+    step,
+)
+from tests.support.transforms import assert_close, twice
 
 
 @pytest.fixture(scope="module", params=OPERATORS)
@@ -29,94 +41,6 @@ def served(op, implementation):
     if implementation not in ("reference", "xla") and not (kernels and kernels.takes_slots):
         pytest.skip("it does not take slots")
     return implementation
-
-
-def chunk_of(op):
-    return op.chunk or 32
-
-
-def draw(op, length=None, options=None, dtype="float32", rows=ROWS):
-    """The arrays of a call, the pool among them, and its switches. By default, three chunks."""
-    shape = (rows, length or 2 * chunk_of(op) + 11, *op.ragged_shape[2:])
-    options = {*(op.options if options is None else options), "initial_state"}
-    given = samples.draw(op, shape, options, dtype)
-    arrays = {name: value for name, value in given.items() if isinstance(value, np.ndarray)}
-    state = arrays["initial_state"]
-    pool = np.random.default_rng(3).standard_normal((ENTRIES, *state.shape[1:]))
-    switches = tuple((name, value) for name, value in given.items() if name not in arrays)
-    return arrays | {"initial_state": pool.astype(state.dtype)}, switches
-
-
-def by_step(arrays):
-    steps = arrays["x"].shape[:2]
-    return {name: value for name, value in arrays.items() if value.shape[:2] == steps}
-
-
-def at(arrays, *index):
-    return arrays | {name: value[index] for name, value in by_step(arrays).items()}
-
-
-def scan(op, switches, implementation, arrays, slots):
-    function = getattr(mamba_scan, op.functions[0])
-    choices = {"implementation": implementation, "return_final_state": True}
-    return function(**arrays, **dict(switches), slots=slots, **choices)
-
-
-def step(op, switches, implementation, arrays, slots):
-    arrays = dict(arrays)
-    function, pool = getattr(mamba_scan, op.functions[1]), arrays.pop("initial_state")
-    return function(pool, **arrays, **dict(switches), slots=slots, implementation=implementation)
-
-
-def separately(op, switches, implementation, arrays, slots):
-    """Row `n` of this call is the sequence that names entry `n`, with all other steps masked."""
-    own = slots == jnp.arange(len(arrays["initial_state"]))[:, None, None]
-    rows, mask = own.any(2).argmax(1), own.any(1)
-    y, pool = scan(op, switches, implementation, at(arrays, rows) | {"mask": mask}, None)
-    return jnp.zeros_like(arrays["x"]).at[rows].add(y), pool
-
-
-@functools.partial(jax.jit, static_argnums=(0, 1, 2, 3))
-def solve(function, op, switches, implementation, arrays, slots):
-    """The results, and the gradient of every array."""
-    run = functools.partial(function, op, switches, implementation, slots=slots)
-    (y, pool), pull_back = jax.vjp(run, arrays)
-    rng = np.random.default_rng(1)
-    # Whole numbers, which every type holds.
-    (gradients,) = pull_back(tuple(rng.integers(-3, 4, v.shape).astype(v.dtype) for v in (y, pool)))
-    return {"y": y, "final_state": pool} | {"d" + name: g for name, g in gradients.items()}
-
-
-def expected(op, switches, arrays, slots):
-    with jax.enable_x64():
-        wide = {name: value.astype("float64") for name, value in arrays.items()}
-        return jax.device_get(solve(separately, op, switches, "reference", wide, slots))
-
-
-def assert_conforms(op, switches, implementation, arrays, slots):
-    got = jax.device_get(solve(scan, op, switches, implementation, arrays, slots))
-    cases.assert_accurate(got, expected(op, switches, arrays, slots))
-    unnamed = np.setdiff1d(np.arange(ENTRIES), slots)
-    assert got["final_state"][unnamed].tobytes() == arrays["initial_state"][unnamed].tobytes()
-
-
-def assert_close(got, want):
-    for left, right in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        assert left.shape == right.shape
-        assert cases.error(left, np.asarray(right)) < 5e-5
-
-
-def starting_at(length, *starts_by_row):
-    """Slots in which sequences start at these steps, and at the first, in shuffled entries."""
-    starts = np.array([np.isin(np.arange(length), (0, *starts)) for starts in starts_by_row])
-    entries = np.random.default_rng(0).permutation(ENTRIES).astype("int32")
-    return entries[starts.cumsum().reshape(starts.shape) - 1]
-
-
-def chunk_edges(length, k):
-    """On a GPU these are the edges of a split sequence's parts too."""
-    around = (k - 1, k, k + 1, 2 * k - 1, 2 * k, 2 * k + 1)
-    return starting_at(length, around, (k - 1, 2 * k + 1), (k, 2 * k))
 
 
 def single_tokens(length, k):
@@ -243,10 +167,6 @@ def small(op, rows=2):
     slots = starting_at(7, *[(2, 3), (5,), (), (1,)][:rows])
     slots[1, 1] = -1
     return jax.tree.map(jnp.asarray, arrays), switches, slots
-
-
-def twice(value):
-    return jnp.stack([value, 0.5 * value])
 
 
 def grad(f):
@@ -412,30 +332,3 @@ def test_back_ends_without_slots_refuse_them_by_name(op, implementation):
     arrays, switches, slots = small(op)
     with pytest.raises(ValueError, match=f"'{implementation}'.*does not take slots"):
         scan(op, switches, implementation, arrays, slots)
-
-
-def donating(function, op, implementation, entries=4096):
-    """A function of the pool and the rest, and the types of those. The pool dwarfs all else."""
-    arrays, switches = draw(op)
-    arrays = arrays if function is scan else at(arrays, slice(None), 0)
-    pool = arrays.pop("initial_state")
-    pool = jax.ShapeDtypeStruct((entries, *pool.shape[1:]), pool.dtype)
-    slots = np.zeros(arrays["x"].shape[: 2 if function is scan else 1], "int32")
-
-    def run(pool, arrays, slots):
-        return function(op, switches, implementation, arrays | {"initial_state": pool}, slots)
-
-    return run, (pool, arrays, slots)
-
-
-def assert_in_place(program, pool):
-    size, memory = pool.size * pool.dtype.itemsize, program.memory_analysis()
-    assert memory.alias_size_in_bytes >= size > memory.temp_size_in_bytes
-
-
-@pytest.mark.usefixtures("on_cpu")
-@pytest.mark.parametrize("chosen", [None, "xla"])
-@pytest.mark.parametrize("function", [step, scan])
-def test_a_donated_pool_is_not_copied_on_a_cpu(op, function, chosen):
-    run, arguments = donating(function, op, chosen, 1 << 16)
-    assert_in_place(jax.jit(run, donate_argnums=0).lower(*arguments).compile(), arguments[0])

@@ -5,7 +5,8 @@ import pytest
 
 from mamba_scan import GpuTiles, TileConfig
 from mamba_scan.ops.mamba1.operands import Mode
-from tests.support import cases, ptx
+from mamba_scan.ops.mamba1.operator import MAMBA1
+from tests.support import cases, pools, ptx
 from tests.support.emulation import imaginary_gpu
 
 pytestmark = pytest.mark.gpu
@@ -22,6 +23,18 @@ def test_any_tiles_are_right(implementation, tiles):
     config = TileConfig(implementation, GpuTiles(*tiles), GpuTiles(*tiles))
     arrays = cases.draw((2, 100, 40, 11), ("d", "segment_ids"), groups=(2, 1))
     cases.assert_conforms(arrays, config=config)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("implementation", ["triton"], indirect=True)
+@pytest.mark.parametrize("tiles", [(8, 32, 4, 2, 4, 0), (16, 32, 4, 2, 4, 8)], ids=str)
+def test_slots_in_spans_of_several_chunks(implementation, tiles):
+    """The first tiles leave the sequence whole. The second split it every 64 steps."""
+    arrays, switches = pools.draw(MAMBA1, 270, ())
+    switches += (("config", TileConfig(implementation, GpuTiles(*tiles), GpuTiles(*tiles))),)
+    slots = pools.chunk_edges(270, 64)
+    got = pools.solve(pools.scan, MAMBA1, switches, implementation, arrays, slots)
+    cases.assert_accurate(got, pools.expected(MAMBA1, switches[:-1], arrays, slots))
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])
