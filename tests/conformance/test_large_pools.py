@@ -100,20 +100,22 @@ def test_an_emulated_gpu_steps_at_the_last_slot_past_32_bits(op):
     """Only the last entry exists, so the emulator refuses any other address in the pool."""
     launch = pytest.importorskip("mamba_scan.targets.gpu.launch")
     run, entry, arrays, slots = call_of(pools.step, op, "triton")
-    kind, written = enlarged(entry, 1 << 32), []
+    kind, names, written = enlarged(entry, 1 << 32), [], []
 
     def with_last_entry(call, capability, emulate):
-        inputs, outputs = (side | {"pool": entry} for side in (call.inputs, call.outputs))
-        outputs["pool"] = jax.ShapeDtypeStruct(entry.shape, entry.dtype)
-        results = emulate(replace(call, inputs=inputs, outputs=outputs), capability)
-        return results | {"pool": call.inputs["pool"]}
+        names[:] = [name for name, value in call.inputs.items() if value.size == kind.size]
+        whole = {name: call.inputs[name] for name in names}
+        inputs = call.inputs | dict.fromkeys(names, entry)
+        outputs = call.outputs | dict.fromkeys(names, kind.update(shape=entry.shape))
+        return emulate(replace(call, inputs=inputs, outputs=outputs), capability) | whole
 
     def shifted(source, shared, programs, warps, parameters, inputs, outputs, emulate=ptx.run):
-        last = ptx.memory.GlobalMemory(inputs, outputs).address_of("pool")
+        (pool,) = names
+        last = ptx.memory.GlobalMemory(inputs, outputs).address_of(pool)
         first = last - (kind.shape[0] - 1) * entry.nbytes
-        parameters = [first if name == "pool" else name for name in parameters]
+        parameters = [first if name == pool else name for name in parameters]
         emulate(source, shared, programs, warps, parameters, inputs, outputs)
-        written.append(outputs["pool"])
+        written.append(outputs[pool])
 
     with jax.default_device(jax.devices("cpu")[0]), emulated_gpu():
         want = jax.device_get(jax.jit(run)(entry, arrays, slots))
