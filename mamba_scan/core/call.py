@@ -101,7 +101,7 @@ def operands(settings: Settings, given: dict[str, Any]) -> tuple[Operands, Array
     state_name = "state" if mode.step else "initial_state"
     state, ids, mask, entries = (arrays.pop(name, None) for name in (state_name, *_OPTIONAL[1:]))
 
-    flags = {"mask": None if mask is None else mask.astype(bool)}
+    flags: dict[str, Any] = {"mask": None if mask is None else mask.astype(bool)}
     invalid = None
     if entries is not None:
         entries = entries[..., None] if mode.step else entries

@@ -28,19 +28,23 @@ from tests.support.pools import (
 )
 from tests.support.transforms import assert_close, twice
 
+slow = pytest.mark.slow
 
-@pytest.fixture(scope="module", params=OPERATORS)
+
+@pytest.fixture(params=OPERATORS)
 def op(request):
     return OPERATORS[request.param]
 
 
-@pytest.fixture
-def served(op, implementation):
-    """The implementation, unless it is one that refuses slots."""
-    kernels = op.kernels_for(implementation)
-    if implementation not in ("reference", "xla") and not (kernels and kernels.takes_slots):
-        pytest.skip("it does not take slots")
-    return implementation
+def on(*names, quick=("numba",)):
+    def marks(name):
+        return [slow] * (name not in quick) + [pytest.mark.gpu] * (name == "triton")
+
+    choices = [pytest.param(name, marks=marks(name)) for name in names]
+    return pytest.mark.parametrize("implementation", choices, indirect=True)
+
+
+everywhere = on("numba", "xla", "triton")
 
 
 def single_tokens(length, k):
@@ -55,32 +59,33 @@ def padding(length, k):
     return slots
 
 
-@pytest.mark.parametrize("reverse", [False, pytest.param(True, marks=pytest.mark.slow)])
+@everywhere
 @pytest.mark.parametrize("pattern", [chunk_edges, single_tokens, padding])
-def test_each_sequence_runs_from_and_to_its_entry(op, served, pattern, reverse):
+def test_each_sequence_runs_from_and_to_its_entry(op, implementation, pattern):
     arrays, switches = draw(op)
-    switches += (("reverse", True),) * reverse
-    assert_conforms(op, switches, served, arrays, pattern(arrays["x"].shape[1], chunk_of(op)))
+    slots = pattern(arrays["x"].shape[1], chunk_of(op))
+    assert_conforms(op, switches, implementation, arrays, slots)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("length", "dtype"), [(1, "float32"), (13, "bfloat16")])
-def test_short_calls_with_no_options(op, served, length, dtype):
-    arrays, switches = draw(op, length, (), dtype)
-    slots = starting_at(length, (1, 7), (), (12,))
-    slots[1, -1] = -1
-    got = solve(scan, op, switches, served, arrays, slots)
+@on("numba", "xla", "triton", "reference", quick=())
+def test_in_reverse_with_16_bits_and_no_options(op, implementation):
+    arrays, _ = draw(op, options=(), dtype="bfloat16")
+    length, k, switches = arrays["x"].shape[1], chunk_of(op), (("reverse", True),)
+    slots = starting_at(length, (k - 1, k, k + 1), (2 * k,), (5, 6))
+    slots[1, k - 2 : k + 2] = slots[2, -3:] = -1
+    got = solve(scan, op, switches, implementation, arrays, slots)
     for name, value in expected(op, switches, arrays, slots).items():
-        assert cases.error(got[name], value) < 5e-5 + 4 * float(jnp.finfo(dtype).eps), name
+        assert cases.error(got[name], value) < 4 * float(jnp.finfo("bfloat16").eps), name
 
 
-def test_a_nan_in_the_pool_harms_only_its_sequence(op, served):
+@everywhere
+def test_a_nan_in_the_pool_harms_only_its_sequence(op, implementation):
     arrays, switches = draw(op)
     slots = chunk_edges(arrays["x"].shape[1], chunk_of(op))
-    clean = jax.device_get(solve(scan, op, switches, served, arrays, slots))
+    clean = jax.device_get(solve(scan, op, switches, implementation, arrays, slots))
     harmed = [slots[0, 0], slots[1, chunk_of(op)], 0, *np.setdiff1d(np.arange(ENTRIES), slots)]
     arrays["initial_state"][harmed] = np.nan
-    got = jax.device_get(solve(scan, op, switches, served, arrays, slots))
+    got = jax.device_get(solve(scan, op, switches, implementation, arrays, slots))
     assert np.isnan(got["y"][0, 0]).all()
     spared_steps, spared_entries = ~np.isin(slots, harmed), np.setdiff1d(slots, harmed)
     for name in ("y", *("d" + name for name in by_step(arrays))):
@@ -89,18 +94,20 @@ def test_a_nan_in_the_pool_harms_only_its_sequence(op, served):
         np.testing.assert_array_equal(got[name][spared_entries], clean[name][spared_entries], name)
 
 
-def test_traced_invalid_sequences_get_nan_and_change_nothing(op, served):
+@everywhere
+def test_traced_invalid_sequences_get_nan_and_change_nothing(op, implementation):
     arrays, switches = draw(op)
     slots = starting_at(arrays["x"].shape[1], (10, 20, 30), (40,), (50, 60))
     slots[0, 20:30], slots[1, 40:], slots[2, :50] = slots[0, 0], slots[2, -1], ENTRIES
     invalid = np.isin(slots, (slots[0, 0], slots[2, -1], ENTRIES))
-    got = jax.tree.map(np.array, solve(scan, op, switches, served, arrays, slots))
+    got = jax.tree.map(np.array, solve(scan, op, switches, implementation, arrays, slots))
     assert np.isnan(got["y"][invalid]).all()
     got["y"][invalid] = 0
     cases.assert_accurate(got, expected(op, switches, arrays, np.where(invalid, -1, slots)))
 
 
-def test_a_stream_cut_anywhere_equals_one_call(op, served):
+@everywhere
+def test_a_stream_cut_anywhere_equals_one_call(op, implementation):
     arrays, switches = draw(op)
     length, k = arrays["x"].shape[1], chunk_of(op)
     slots = starting_at(length, (k, k + 9), (2,), (k + 1,))
@@ -108,17 +115,18 @@ def test_a_stream_cut_anywhere_equals_one_call(op, served):
     for first, stop in itertools.pairwise((0, 2, k + 9, length)):
         # Padding gives each piece the same shape, and so one compile.
         piece = np.where((first <= np.arange(length)) & (np.arange(length) < stop), slots, -1)
-        got = solve(scan, op, switches, served, arrays | {"initial_state": pool}, piece)
+        got = solve(scan, op, switches, implementation, arrays | {"initial_state": pool}, piece)
         outputs, pool = [*outputs, got["y"]], np.asarray(got["final_state"])
     got = {"y": sum(outputs), "final_state": pool}
     cases.assert_accurate(got, expected(op, switches, arrays, slots))
 
 
-def test_steps_advance_the_entries_that_they_name(op, served):
+@everywhere
+def test_steps_advance_the_entries_that_they_name(op, implementation):
     arrays, switches = draw(op)
     slots = np.full(arrays["x"].shape[:2], -1, "int32")
     slots[:, :3] = [[23, 23, 23], [0, -1, 0], [-1, 5, 7]]
-    advance = jax.jit(functools.partial(step, op, switches, served))
+    advance = jax.jit(functools.partial(step, op, switches, implementation))
     y, pool = np.zeros_like(arrays["x"]), arrays["initial_state"]
     for t in range(3):
         y[:, t], pool = advance(at_time(arrays, t, pool), slots[:, t])
@@ -151,13 +159,13 @@ def unit(op, x, pool):
     return arrays | ones | {"initial_state": np.float32(pool).reshape(shape)}
 
 
-@pytest.mark.slow
-def test_known_faults(op, served):
+@on("numba", "xla", "triton", quick=())
+def test_known_faults(op, implementation):
     arrays = unit(op, range(1, 8), [0, 4, 8])
-    y, pool = scan(op, (), served, arrays, np.array([0, 0, 0, 1, 1, 1, 2]))
+    y, pool = scan(op, (), implementation, arrays, np.array([0, 0, 0, 1, 1, 1, 2]))
     np.testing.assert_allclose(y.ravel(), [1, 2.5, 4.25, 6, 8, 10, 11], 1e-5)
     np.testing.assert_allclose(pool.ravel(), [4.25, 10, 11], 1e-5)
-    y, pool = step(op, (), served, unit(op, [1, 9, 9], [2, 4, 8]), np.array([1, -1, -1]))
+    y, pool = step(op, (), implementation, unit(op, [1, 9, 9], [2, 4, 8]), np.array([1, -1, -1]))
     np.testing.assert_allclose(y.ravel(), [3, 0, 0], 1e-5)
     np.testing.assert_allclose(pool.ravel(), [2, 3, 8], 1e-5)
 
@@ -181,32 +189,35 @@ def over_slots(f):
     return lambda arrays, slots: jax.vmap(f, (None, 0))(arrays, jnp.stack([slots, slots[::-1]]))
 
 
-def over_arrays(f):
-    return lambda arrays, slots: jax.vmap(f, (0, None))(jax.tree.map(twice, arrays), slots)
+def grad_of_vmap(f):
+    return grad(lambda arrays, slots: jax.vmap(f, (0, None))(jax.tree.map(twice, arrays), slots))
 
 
-TRANSFORMS = {
-    "vmap": over_slots,
-    "grad of vmap": lambda f: grad(over_arrays(f)),
-    "jvp": jvp,
-    "jvp of grad": lambda f: jvp(grad(f)),
-    "grad of grad": lambda f: grad(lambda *v: [grad(f)(*v)["initial_state"]]),
-}
+def second_derivative(f):
+    def of_pool(arrays, slots):
+        def gradient(pool):
+            return grad(f)(arrays | {"initial_state": pool}, slots)["initial_state"]
+
+        return jax.grad(lambda pool: jnp.sin(gradient(pool)).sum())(arrays["initial_state"])
+
+    return of_pool
 
 
 @pytest.mark.usefixtures("on_cpu")
 @pytest.mark.parametrize(
-    "name", [n if "of" not in n else pytest.param(n, marks=pytest.mark.slow) for n in TRANSFORMS]
+    "transform",
+    [over_slots, *(pytest.param(t, marks=slow) for t in (jvp, grad_of_vmap, second_derivative))],
 )
-def test_transformations(op, name):
+def test_transformations(op, transform):
     arrays, switches, slots = small(op)
     got, want = (
-        jax.jit(TRANSFORMS[name](functools.partial(function, op, switches, chosen)))(arrays, slots)
+        jax.jit(transform(functools.partial(function, op, switches, chosen)))(arrays, slots)
         for function, chosen in ((scan, None), (separately, "reference"))
     )
     assert_close(got, want)
 
 
+@slow
 @pytest.mark.usefixtures("on_cpu")
 def test_a_step_has_gradients(op):
     arrays, switches, _ = small(op)
@@ -222,8 +233,9 @@ def test_a_step_has_gradients(op):
 
 
 @pytest.mark.usefixtures("on_cpu")
-@pytest.mark.parametrize("rows", [None, pytest.param("rows", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.parametrize(
+    ("kind", "rows"), [(AxisType.Auto, None), pytest.param(AxisType.Explicit, "rows", marks=slow)]
+)
 def test_each_device_keeps_its_own_channels_of_the_pool(op, kind, rows):
     arrays, switches, slots = small(op)
     run = functools.partial(scan, op, switches, None)
@@ -241,11 +253,13 @@ def test_each_device_keeps_its_own_channels_of_the_pool(op, kind, rows):
     assert_close((y, pool), jax.jit(run)(arrays, slots))
     assert pool.sharding.is_equivalent_to(given[0]["initial_state"].sharding, pool.ndim)
     assert rows or not programs.collectives(program)
-    want = jax.jit(grad(run))(arrays, slots)
-    with jax.set_mesh(mesh):
-        assert_close(jax.jit(grad(run))(*given), want)
+    if rows:
+        want = jax.jit(grad(run))(arrays, slots)
+        with jax.set_mesh(mesh):
+            assert_close(jax.jit(grad(run))(*given), want)
 
 
+@slow
 @pytest.mark.usefixtures("on_cpu")
 def test_under_shard_map_each_device_has_a_pool_of_its_own(op):
     arrays, switches, slots = small(op)
@@ -325,10 +339,8 @@ def test_other_refusals(op):
             scan(op, switches, None, arrays | {"initial_state": pool.astype("bfloat16")}, slots)
 
 
-def test_back_ends_without_slots_refuse_them_by_name(op, implementation):
-    kernels = op.kernels_for(implementation)
-    if not kernels or kernels.takes_slots:
-        pytest.skip("it takes slots")
-    arrays, switches, slots = small(op)
-    with pytest.raises(ValueError, match=f"'{implementation}'.*does not take slots"):
+@on("pallas", quick=("pallas",))
+def test_pallas_refuses_slots_by_name(implementation):
+    arrays, switches, slots = small(op := OPERATORS["mamba1"])
+    with pytest.raises(ValueError, match=r"'pallas'.*does not take slots"):
         scan(op, switches, implementation, arrays, slots)

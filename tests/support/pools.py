@@ -12,6 +12,8 @@ from tests.support import cases
 
 ROWS, ENTRIES = 3, 24
 
+_truths = {}  # compiled programs, which outlast the clearing of JAX's caches between back ends
+
 
 def chunk_of(op):
     return op.chunk or 32
@@ -72,7 +74,10 @@ def solve(function, op, switches, implementation, arrays, slots):
 def expected(op, switches, arrays, slots):
     with jax.enable_x64():
         wide = {name: value.astype("float64") for name, value in arrays.items()}
-        return jax.device_get(solve(separately, op, switches, "reference", wide, slots))
+        key = op, switches, *((name, value.shape) for name, value in wide.items())
+        if key not in _truths:
+            _truths[key] = solve.lower(separately, op, switches, "reference", wide, slots).compile()
+        return jax.device_get(_truths[key](wide, slots))
 
 
 def assert_conforms(op, switches, implementation, arrays, slots):
