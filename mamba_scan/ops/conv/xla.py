@@ -3,7 +3,9 @@
 The input at lag j of a step is the one that the step sees j unmasked steps before itself.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import reduce
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,7 @@ from jax import Array
 from mamba_scan.core.arrays import FLAGS, Arrays, present, zero_where_masked
 from mamba_scan.core.documents import previous_steps
 from mamba_scan.core.operator import Results, Upstream, gradient_types
-from mamba_scan.core.pool import store_entries
+from mamba_scan.core.pool import load_entries, store_entries
 from mamba_scan.ops.conv.operands import AXES, Mode, Operands, state_or_zero, state_type
 
 
@@ -26,7 +28,7 @@ def forward(v: Operands, mode: Mode) -> Results:
 
     plain = (v.mask is None and v.restarts is None) or 0 in v.x.shape
     by_lag, state = _shifted(v) if plain else _followed(v)
-    y = sum(v.weight[..., -1 - lag, None, :] * inputs for lag, inputs in enumerate(by_lag))
+    y = reduce(jnp.add, (v.weight[..., -1 - j, None, :] * seen for j, seen in enumerate(by_lag)))
     if v.bias is not None:
         y = y + v.bias[..., None, :]
     y = zero_where_masked(jax.nn.silu(y) if mode.activation else y, v.mask).astype(v.x.dtype)
@@ -68,7 +70,7 @@ def _shifted(v: Operands) -> tuple[list[Array], Array]:
 
 def _followed(v: Operands) -> tuple[list[Array], Array]:
     """Likewise with flags. What a step sees at one lag, the next live step sees at one lag more."""
-    state, live = state_or_zero(v), jnp.ones_like(v.restarts) if v.mask is None else v.mask
+    state, fresh = state_or_zero(v), _fresh(v)
     previous = None if v.mask is None else previous_steps(v.mask)[..., None]
     by_lag = [zero_where_masked(v.x, v.mask).astype(v.arithmetic)]
     for lag in range(1, v.taps):
@@ -78,11 +80,11 @@ def _followed(v: Operands) -> tuple[list[Array], Array]:
         else:
             inputs = jnp.where(previous < 0, first, _at(by_lag[-1], previous))
         if v.restarts is not None:
-            inputs = jnp.where(v.restarts[..., None], _fresh(v, lag), inputs)
+            inputs = jnp.where(v.restarts[..., None], fresh(lag), inputs)
         by_lag.append(zero_where_masked(inputs, v.mask))
 
-    steps = jax.lax.broadcasted_iota(jnp.int32, live.shape, live.ndim - 1)
-    last = jnp.where(live, steps, -1).max(-1)[..., None, None]
+    steps = jax.lax.broadcasted_iota(jnp.int32, v.x.shape[:-1], v.x.ndim - 2)
+    last = (steps if v.mask is None else jnp.where(v.mask, steps, -1)).max(-1)[..., None, None]
     window = jnp.concatenate([_at(inputs, last) for inputs in reversed(by_lag)], -2)
     return by_lag, jnp.where(last < 0, state, window[..., 1:, :])
 
@@ -91,24 +93,34 @@ def _at(inputs: Array, steps: Array) -> Array:
     return jnp.take_along_axis(inputs, jnp.maximum(steps, 0), -2, mode="clip")
 
 
-def _fresh(v: Operands, lag: int) -> Array | int:
-    """What the first step of a sequence sees."""
-    if v.pool is None:
-        return 0
-    rows = v.pool.at[v.loads, v.taps - 1 - lag].get(
-        mode="fill", fill_value=0, wrap_negative_indices=False
-    )
-    return rows.astype(v.arithmetic)
+def _fresh(v: Operands) -> Callable[[int], Array | int]:
+    """From a lag to what each step sees there, if it is the first of a sequence."""
+    if v.pool is None or v.loads is None:
+        return lambda lag: 0
+    entries, _ = _named(v.loads, v.pool)
+    states = jnp.zeros_like(v.pool, shape=(entries.size, *v.pool.shape[1:]))
+    states = load_entries(v.pool, entries, states).astype(v.arithmetic)
+    single = v.loads.shape[1] == 1
+    places = ((v.loads >= 0) | single).cumsum().reshape(v.loads.shape) - 1
+    return lambda lag: states[:, -lag].at[places].get(mode="clip")
 
 
 def _ends(v: Operands, by_lag: list[Array]) -> tuple[Array, Array]:
-    """The entries that sequences end in, with -1 among them, and the states that they leave."""
+    """The entries that sequences end in, and the states that they leave."""
     assert v.pool is not None
     assert v.stores is not None
-    entries, rows = v.stores.ravel(), [inputs.reshape(-1, v.x.shape[-1]) for inputs in by_lag]
-    if v.x.shape[1] != 1:  # few steps end a sequence, and only those are worth moving
-        most = jax.core.min_dim(v.pool.shape[0], entries.size)
-        (ends,) = jnp.nonzero(entries >= 0, size=most, fill_value=entries.size)
-        entries = entries.at[ends].get(mode="fill", fill_value=-1)
-        rows = [inputs.at[ends].get(mode="fill", fill_value=0) for inputs in rows]
-    return entries, jnp.stack(rows[-2::-1], 1).astype(v.pool.dtype)
+    entries, steps = _named(v.stores, v.pool)
+    rows = [jax.lax.collapse(inputs, 0, 2).at[steps].get(mode="clip") for inputs in by_lag[:-1]]
+    return entries, jnp.stack(rows[::-1], 1).astype(v.pool.dtype)
+
+
+def _named(flags: Array, pool: Array) -> tuple[Array, Array]:
+    """The entries in `loads` or `stores`, with -1 among them, and their places in it, flattened.
+
+    Few steps start or end a sequence, so a long call's list is no longer than the pool.
+    """
+    if flags.shape[1] == 1:
+        return flags.ravel(), jnp.arange(flags.size)
+    most = jax.core.min_dim(pool.shape[0], flags.size)
+    (steps,) = jnp.nonzero(flags.ravel() >= 0, size=most, fill_value=flags.size)
+    return flags.ravel().at[steps].get(mode="fill", fill_value=-1), steps

@@ -30,8 +30,13 @@ def softplus(x: Tensor) -> Tensor:
 @gluon.jit
 def sigmoid(x: Tensor) -> Tensor:
     small = gl.exp2(gl.abs(x) * -LOG2_E)
-    # The divisor is between 1 and 2, so the range checks of a full division would be wasted.
-    reciprocal = gl.inline_asm_elementwise(
-        "rcp.approx.ftz.f32 $0, $1;", "=f,f", [1.0 + small], gl.float32, is_pure=True, pack=1
+    inverse = reciprocal(1.0 + small)
+    return gl.where(x < 0.0, small, 1.0) * inverse
+
+
+@gluon.jit
+def reciprocal(x: Tensor) -> Tensor:
+    """For x from 1, where the range checks of a full division would be wasted."""
+    return gl.inline_asm_elementwise(
+        "rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, is_pure=True, pack=1
     )
-    return gl.where(x < 0.0, small, 1.0) * reciprocal

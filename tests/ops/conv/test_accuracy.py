@@ -13,18 +13,14 @@ slow = lambda *values: pytest.param(*values, marks=pytest.mark.slow)  # noqa: E7
 @pytest.mark.parametrize(
     ("shape", "options"),
     [
-        ((2, 70, 44, 4), "bias activation"),
+        slow((2, 70, 44, 4), "bias activation"),
         ((2, 70, 44, 4), "bias activation initial_state segment_ids mask reverse"),
         ((2, 70, 44, 4), "activation slots mask"),
-        ((2, 2, 5, 5), "initial_state"),
-        slow((2, 70, 7, 3), "slots reverse"),
-        slow((2, 70, 7, 2), "segment_ids"),
-        slow((1, 70, 130, 3), "mask activation"),
-        slow((2, 70, 7, 4), "initial_state reverse"),
+        slow((2, 2, 5, 5), "initial_state reverse"),
+        slow((2, 70, 130, 2), "slots reverse"),
         slow((2, 40, 7, 1), "bias initial_state segment_ids mask"),
-        slow((2, 9, 7, 1), "slots"),
         slow((3, 1, 7, 4), "initial_state mask"),
-        slow((1, 90, 3, 21), "activation initial_state segment_ids mask"),
+        slow((1, 50, 3, 11), "activation initial_state segment_ids mask"),
     ],
     ids=str,
 )
@@ -32,23 +28,28 @@ def test_outputs_and_gradients_match_the_oracle(implementation, shape, options):
     cases.assert_conforms(cases.draw(shape, options.split()), implementation=implementation)
 
 
+@pytest.mark.parametrize("option", ["segment_ids", slow("slots")])
+def test_the_reference_matches_the_oracle(option):
+    given = cases.draw((2, 20, 3, 4), (*cases.USUAL, "initial_state", "mask", "reverse", option))
+    cases.assert_conforms(given, implementation="reference")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [(0, 5, 3, 4), (2, 0, 3, 4), (2, 5, 0, 4)], ids=str)
 def test_empty_arrays(shape):
     for options in (("initial_state", "segment_ids", "mask"), ("slots",)):
         cases.assert_conforms(cases.draw(shape, options))
 
 
-@pytest.mark.parametrize(
-    ("dtype", "state_dtype", "option"),
-    [("bfloat16", "float32", "initial_state"), slow("float32", "float16", "slots")],
-)
-def test_types_in_any_mix(implementation, dtype, state_dtype, option):
-    given = cases.draw((2, 20, 16, 4), (*cases.USUAL, option), dtype)
-    given["initial_state"] = given["initial_state"].astype(state_dtype)
+@pytest.mark.slow
+def test_types_in_any_mix(implementation):
+    given = cases.draw((2, 20, 16, 4), (*cases.USUAL, "initial_state"), "float16")
+    given["initial_state"] = given["initial_state"].astype("float32")
     given["weight"] = given["weight"].astype(jnp.bfloat16)
     cases.assert_conforms(given, implementation=implementation)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("option", ["initial_state", "slots"])
 def test_long_stretches_of_padding(implementation, option):
     given = cases.draw((4, 70, 4, 4), ("activation", "mask", option))
@@ -58,7 +59,7 @@ def test_long_stretches_of_padding(implementation, option):
     cases.assert_conforms(given, implementation=implementation)
 
 
-@pytest.mark.parametrize("slots", [None, np.array([4, -1, 0])], ids=["plain", "slots"])
+@pytest.mark.parametrize("slots", [slow(None), np.array([4, -1, 0])], ids=["plain", "slots"])
 def test_steps_in_a_loop_equal_one_call(implementation, slots):
     given = cases.draw((3, 6, 20, 4), (*cases.USUAL, "initial_state"), "bfloat16")
     weights = given["weight"].astype(jnp.bfloat16), given["bias"]

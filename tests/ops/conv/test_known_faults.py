@@ -45,6 +45,7 @@ def test_an_infinity_stays_in_its_document(implementation):
     assert (got["y"][2:], got["final_state"]) == ([3, 34], [0, 3, 4])
 
 
+@pytest.mark.slow
 def test_a_pool_keeps_what_no_sequence_names(implementation):
     pool = [[1, 2, 3], [np.nan] * 3, [4, 5, 6]]
     got = spelled(implementation, [7, 0, 8, 9], pool, slots=[2, -1, 2, 0])

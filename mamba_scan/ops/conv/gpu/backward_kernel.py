@@ -13,6 +13,7 @@ from mamba_scan.ops.conv.gpu.program import (
     age_at,
     as_seen,
     clear_masked,
+    gate_of,
     inputs_before,
     locate,
     look_up,
@@ -20,7 +21,6 @@ from mamba_scan.ops.conv.gpu.program import (
     read_rows,
     read_steps,
     read_weights,
-    sigmoid,
     source_at,
     weighted,
     write_rows,
@@ -77,7 +77,7 @@ def mamba_scan_conv_backward(
             grad = grads[i].to(gl.float32)
             if plan.silu:
                 total = weighted(window, weights)
-                gate = sigmoid(total)
+                gate = gate_of(total)
                 grad *= gate + gate * (total - total * gate)
             sums = _plus(sums, gl.where(own, grad, 0.0), window + (zeros(program) + 1.0,))
 

@@ -10,13 +10,13 @@ from mamba_scan.ops.conv.gpu.program import (
     age_at,
     as_seen,
     clear_masked,
+    gate_of,
     inputs_before,
     locate,
     look_up,
     prefetch,
     read_steps,
     read_weights,
-    sigmoid,
     weighted,
     write_rows,
     write_step,
@@ -71,7 +71,7 @@ def _convolve(
             age = age_at(program, position, plan)
             total = weighted(as_seen(earlier, position, age, states, program, plan) + now, weights)
             if plan.silu:
-                total *= sigmoid(total)
+                total *= gate_of(total)
             write_step(y, position, total, position < end, program, plan)
             earlier = (earlier + now)[1:]
 

@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import tensor as Tensor
 
 from mamba_scan.ops.conv.gpu import table as _table
-from mamba_scan.targets.gpu.functions import LOG2_E
+from mamba_scan.targets.gpu.functions import LOG2_E, reciprocal
 
 TIME, AGE, SOURCE, TARGET, COUNT = map(gl.constexpr, _table.COLUMNS)
 _COLUMNS = gl.constexpr(len(_table.COLUMNS))
@@ -107,34 +107,33 @@ def read_steps(
 def prefetch(
     array: Tensor, first: Tensor, bounds: gl.tuple, program: Program, plan: gl.constexpr
 ) -> None:
-    if plan.tiles.ahead > 0:
-        low, high = bounds
-        held: gl.constexpr = plan.tiles.thread_channels
-        steps: gl.constexpr = plan.tiles.steps
-        for i in gl.static_range(steps):
-            position = gl.maximum(gl.minimum(first + i, high - 1), low)
-            operands = [_step_at(array, position, program, plan).to(gl.int64)]
-            gl.inline_asm_elementwise(
-                _prefetch_text(held), _constraints(held), operands, gl.int32, False, held
-            )
+    """Asks for later steps to be brought into the second-level cache, which takes no registers."""
+    held: gl.constexpr = plan.tiles.thread_channels
+    steps: gl.constexpr = plan.tiles.steps if plan.tiles.ahead > 0 else 0
+    low, high = bounds
+    for i in gl.static_range(steps):
+        position = gl.maximum(gl.minimum(first + i, high - 1), low)
+        pointers = gl.where(program.exist, _step_at(array, position, program, plan), array)
+        gl.inline_asm_elementwise(
+            _request(held), _operands(held), [pointers.to(gl.int64)], gl.int32, False, held
+        )
 
 
 @gluon.constexpr_function
-def _prefetch_text(held: int) -> str:
+def _request(held: int) -> str:
+    """Of a thread's addresses, the first is enough. They follow as many results, all unused."""
     return f"prefetch.global.L2 [${held}];"
 
 
 @gluon.constexpr_function
-def _constraints(held: int) -> str:
+def _operands(held: int) -> str:
     return ",".join(["=r"] * held + ["l"] * held)
 
 
 @gluon.jit
-def sigmoid(x: Tensor) -> Tensor:
-    """Three instructions fewer than the one that shares its exponential with softplus."""
-    return gl.inline_asm_elementwise(
-        "rcp.approx.ftz.f32 $0, $1;", "=f,f", [1.0 + gl.exp2(x * -LOG2_E)], gl.float32, True, 1
-    )
+def gate_of(total: Tensor) -> Tensor:
+    """The sigmoid. With no softplus to share an exponential with, it needs no case for the sign."""
+    return reciprocal(1.0 + gl.exp2(total * -LOG2_E))
 
 
 @gluon.jit

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import ClassVar, Self
 
 import jax.numpy as jnp
@@ -20,7 +20,7 @@ _LONGEST_SPAN = 2048  # or the weights' gradients would lose accuracy, summed st
 
 @dataclass(frozen=True)
 class ConvGpuTiles(Tiles):
-    """Tiles of the convolution on `"triton"`. All but `warps_per_sm` are powers of two."""
+    """Tiles of the convolution on `"triton"`. The first three are powers of two."""
 
     op: ClassVar[str] = "conv"
     implementation: ClassVar[str] = "triton"
@@ -56,14 +56,15 @@ class ConvGpuTiles(Tiles):
     @classmethod
     def by_rule(cls, device: Device, direction: str, problem: Problem) -> Self:
         widest = _WIDEST_ACCESS // jnp.dtype(problem.dtype).itemsize
-        return cls(widest, 4, 4, 64) if direction == "forward" else cls(widest, 4, 2, 16)
+        # The backward's registers leave room for few loads in flight, so it asks the cache ahead.
+        return cls(widest, 4, 4, 64) if direction == "forward" else cls(widest, 4, 2, 16, 4)
 
     @classmethod
     def candidates(
         cls, device: Device, direction: str, problem: Problem
     ) -> Iterable[tuple[int, ...]]:
         waves = (16, 64, 256) if direction == "forward" else (8, 16, 48)
-        return itertools.product((4, 8), (1, 4), (2, 4, 8), waves)
+        return itertools.product((4, 8), (4,), (2, 4), waves, (0, 4))
 
     @classmethod
     def tuning_shapes(cls) -> list[tuple[int, ...]]:
@@ -76,4 +77,5 @@ class ConvGpuTiles(Tiles):
         held = min(held, power_of_two_from(ceil_div(problem.channels, WARP)))
         warps = math.gcd(self.warps, ceil_div(problem.channels, held * WARP))
         steps = min(self.steps, power_of_two_from(problem.length), max(2 * _THREAD_TAPS // taps, 1))
-        return replace(self, thread_channels=held, warps=warps, steps=steps)
+        ahead = self.ahead if problem.length > steps + self.ahead else 0
+        return type(self)(held, warps, steps, self.warps_per_sm, ahead)
