@@ -4,6 +4,9 @@ An outer loop walks from one checkpoint to the next, and an inner one over the c
 JAX can differentiate both directions again.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
@@ -41,7 +44,7 @@ def forward(v: Operands, mode: Mode) -> Results:
     def visit(carry: tuple, place: Array, steps: Arrays) -> tuple[tuple, Arrays]:
         state, pool, saved = carry
         saved = None if saved is None else checkpoints.save(saved, place, state)
-        (state, pool), y = lax.scan(recomputed(advance), (state, pool), chunks.split(steps))
+        (state, pool), y = chunks.scan(advance, (state, pool), chunks.split(steps))
         return (state, pool, saved), {"y": chunks.join(y, like=steps)}
 
     first = checkpoints.initial, v.pool, checkpoints.empty() if mode.checkpoints else None
@@ -77,9 +80,8 @@ def backward(v: Operands, upstream: Upstream, mode: Mode) -> Operands:
 
     def visit(carry: tuple, place: Array, steps: Arrays) -> tuple[tuple, Arrays]:
         split = chunks.split(steps)
-        last, states = lax.scan(replay, entering(place), jax.tree.map(lambda w: w[:-1], split))
-        states = jnp.concatenate([states, last[None]])
-        carry, found = lax.scan(recomputed(retreat), carry, (split, states), reverse=True)
+        _, states = chunks.scan(replay, entering(place), split)
+        carry, found = chunks.scan(retreat, carry, (split, states), reverse=True)
         return carry, {name: chunks.join(value, like=steps) for name, value in found.items()}
 
     dstate = state_or_zero(v, upstream.grad_final_state)
@@ -104,6 +106,11 @@ class _Chunks:
     def __init__(self, v: Operands, mode: Mode) -> None:
         self.time, self.reverse = v.x.ndim - 3, mode.reverse
         self.size = _chunk_size(v.b.shape[-1] * v.x.shape[-1])
+        # Two chunks in line spare the copies that stack them, and a replay of the second.
+        self.unroll = v.pool is None and 2 * self.size == CHUNK
+
+    def scan(self, body: Callable, carry: Any, stacked: Any, reverse: bool = False) -> Any:
+        return lax.scan(recomputed(body), carry, stacked, reverse=reverse, unroll=self.unroll)
 
     def split(self, steps: Arrays) -> Arrays:
         x, time = steps["x"], self.time
@@ -131,4 +138,4 @@ def _chunk_size(head_state: int) -> int:
     """The pairs of a chunk's steps should take no more memory than a head's state does."""
     if jax.export.is_symbolic_dim(head_state):
         return 64
-    return 64 if head_state >= 64 * 64 else 32 if head_state >= 32 * 32 else 16
+    return 64 if head_state >= 64 * 64 else 32 if head_state > 32 * 32 else 16
