@@ -43,7 +43,7 @@ def peers(shape: Shape, rounds: int) -> None:
 
 
 def peak(shape: Shape, rounds: int) -> None:
-    """An update takes two multiply-adds, and a chunk of 32 steps 16 more for each channel and step."""
+    """Two multiply-adds an update, and for chunks of 32, 16 more for each channel and step."""
     sides = {"scan": scan(shape, "fwd"), "one": multiply_adds()}
     ours, one = map(statistics.median, interleave(sides, rounds).values())
     floor = one * math.prod(shape) * (2 + 16 / shape[-1]) / len(os.sched_getaffinity(0))

@@ -76,9 +76,11 @@ def test_ragged_sizes_between_guard_pages():
     made = plans(lambda: (cases.run(given), mamba2_step(given["initial_state"], **now)))
     assert len(made) == 3
     for plan in made:
-        for length in [1] if plan.name == "mamba2_step" else [1, 33, 129]:
-            for heads, at_end in (2, True), (14, True), (14, False):
-                outputs = call_directly(plan, Sizes(2, length, heads), Guarded(at_end))
+        # Each is too little work for a second thread, which only XLA could start.
+        sizes = [(2, 1, 14)] + [(2, 33, 14), (1, 129, 6)] * (plan.name != "mamba2_step")
+        for size in sizes:
+            for at_end in (False, True):
+                outputs = call_directly(plan, Sizes(*size), Guarded(at_end))
                 assert not [name for name, data in outputs.items() if b"\xff" * 4 in data.raw]
 
 
