@@ -6,7 +6,7 @@ from tests.conftest import _serving
 
 pytest.register_assert_rewrite("tests.ops.mamba2.cases")
 
-_TRITON = pytest.param("triton", marks=pytest.mark.gpu)
+_TRITON = pytest.param("triton", marks=[pytest.mark.gpu, pytest.mark.slow])
 
 
 @pytest.fixture(scope="module", params=["reference", "xla", "numba", _TRITON])

@@ -112,6 +112,7 @@ class _Machine:
         special = {"%tid.x": local, "%ctaid.x": program, "%laneid": self.lane, "global_smem": 0}
         self.registers = {name: np.full(self.size, value, U32) for name, value in special.items()}
         self.active = None  # a mask of threads, or None for all of them
+        self.constants = {}
         self.copies, self.products = _Background(), _Background()
 
     @property
@@ -156,6 +157,11 @@ class _Machine:
             if value.itemsize > dtype.itemsize:
                 value = value.view(f"u{value.itemsize}").astype(f"u{dtype.itemsize}")
             return value.view(dtype)
+        if (operand, dtype) not in self.constants:
+            self.constants[operand, dtype] = self._constant(operand, dtype)
+        return self.constants[operand, dtype]
+
+    def _constant(self, operand, dtype):
         if operand.startswith("%"):  # never written, so any value would be right
             return np.full(self.size, -1).astype(f"i{dtype.itemsize}").view(dtype)
         if "_param_" in operand:  # its address, for which its position stands
@@ -298,7 +304,7 @@ class _Machine:
     def _ld(self, modifiers, result, operand):
         dtype = TYPES[modifiers[-1]]
         if modifiers[0].startswith("param"):
-            values = np.take(self.parameters, self.get(operand[1:-1], S64), mode="clip")
+            values = np.take(self.parameters, self.get(operand[1:-1], S32), mode="clip")
             wide = np.dtype(f"{dtype.kind}8") if result.startswith("%rd") else dtype
             return self.put(result, values.astype(wide))
         self._read(*self._addresses(modifiers, operand), dtype, _listed(result))
