@@ -117,7 +117,9 @@ def test_the_workspace_is_a_twentieth_of_all_states(sizes, dtype):
 
 
 @slow
-@pytest.mark.parametrize(("capability", "dtype"), [(90, "bfloat16"), (120, "float32")])
+@pytest.mark.parametrize(
+    ("capability", "dtype"), [(86, "bfloat16"), (90, "bfloat16"), (120, "float32")]
+)
 def test_the_tiles_of_the_rule_fit_the_chip(capability, dtype):
     for call in itertools.chain(*launches(BENCHMARKS[0], dtype, capability)):
         needed = call.compile(capability).shared_bytes
