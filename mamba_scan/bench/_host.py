@@ -197,7 +197,7 @@ def _serve(connection: Connection) -> None:
     while True:
         try:
             method, arguments = connection.recv()
-        except EOFError:
+        except (EOFError, OSError):  # the parent has gone
             return
         try:
             connection.send((None, getattr(host, method)(*arguments)))

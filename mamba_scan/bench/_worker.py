@@ -31,7 +31,9 @@ class Worker:
                     "PYTHONPATH": os.pathsep.join([str(package_parent), *sys.path]),
                     "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
                 },
-                start_new_session=True,  # Ctrl-C is for the parent, which then closes this
+                # Ctrl-C is for the parent, which then closes this. Not a session of its own: Linux
+                # shares a busy processor out by session, which would favour this side.
+                process_group=0,
             )
 
     def __getattr__(self, method: str) -> Callable[..., Any]:

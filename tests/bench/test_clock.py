@@ -1,12 +1,14 @@
 """The A/B's statistics, on a simulated clock."""
 
 import collections
+import contextlib
 import itertools
+import os
 
 import numpy as np
 import pytest
 
-from mamba_scan.bench import ROUNDS, device_lock, interleave
+from mamba_scan.bench import ROUNDS, Worker, device_lock, interleave
 from mamba_scan.bench._statistics import contrast, summarise
 from tests.support import machines
 
@@ -81,6 +83,12 @@ def test_the_pause_is_longer_after_a_slow_side():
         {"slow": lambda: 300, "fast": lambda: 1}, 1, pause=pauses.append, shuffle=lambda _: None
     )
     assert pauses[1] > 10 * pauses[0] > 0
+
+
+def test_a_worker_is_scheduled_with_its_parent_but_misses_its_ctrl_c():
+    with contextlib.closing(Worker()) as worker:
+        assert worker.apply(os.getsid, 0) == os.getsid(0)
+        assert worker.apply(os.getpgid, 0) != os.getpgid(0)
 
 
 @pytest.mark.usefixtures("own_folders")

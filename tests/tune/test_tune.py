@@ -90,6 +90,7 @@ def test_the_best_is_stored_and_faulty_candidates_fail_alone(arrange, command):
     assert machines.run_python(source) == "tuned"
 
 
+@pytest.mark.slow
 def test_tiles_are_kept_unless_beaten_and_an_interruption_loses_no_decision(
     arrange, command, monkeypatch
 ):
