@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from mamba_scan.bench import read_tokens
-from mamba_scan.bench.gate import _mean_kl
+from mamba_scan.bench.gate import _mean_kl, gate
+from tests.models.small import small_model
 
 
 def test_the_kernels_pass(command, save):
@@ -22,6 +23,7 @@ def test_a_bfloat16_state_fails(command, save):
     assert (status, record["status"]) == (1, "fail")
 
 
+@pytest.mark.slow
 def test_it_fails_too_where_the_scan_has_little_say(command, save):
     def quiet(weights):
         return {k: v / 100 if "x_proj" in k else v for k, v in weights.items()}
@@ -31,6 +33,7 @@ def test_it_fails_too_where_the_scan_has_little_say(command, save):
     assert status == 1 and record["summary"]["kl"]["max"] < record["config"]["limits"]["kl"]
 
 
+@pytest.mark.slow
 def test_a_narrow_type_with_the_users_tokens(command, save, tmp_path):
     np.save(tmp_path / "ids.npy", np.arange(11_000) ** 2 % 47)
     status, _, record = command(
@@ -75,3 +78,11 @@ def test_tokens_as_people_save_them(tmp_path, text):
 def test_the_divergence_is_from_the_reference():
     reference, candidate = np.log([[0.5, 0.5]]), np.log([[0.9, 0.1]]) + 7
     assert _mean_kl(reference, candidate) == pytest.approx(0.5 * np.log(25 / 9))
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("own_folders", "on_cpu")
+def test_a_mamba2_model_is_gated_on_its_own_scan():
+    record = gate(small_model("mamba2"))
+    assert (record["status"], record["config"]["op"]) == ("pass", "mamba2")
+    assert record["config"]["implementation"] == "numba" and record["summary"]["kl"]["min"] > 0
