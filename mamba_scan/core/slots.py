@@ -64,13 +64,15 @@ def per_step(slots: Array, mask: Array | None, size: int, reverse: bool) -> tupl
     named = slots >= 0 if mask is None else mask & (slots >= 0)
     wide = slots.astype(jnp.int32) if slots.dtype.itemsize < 4 else slots
     entries = jnp.where(named, jnp.minimum(wide, size).astype(jnp.int32), -1)
+    one_step = slots.shape[-1] == 1
     first, last = (
-        named if slots.shape[-1] == 1 else find_restarts(entries, named, way, first_too=True)
+        named if one_step else find_restarts(entries, named, way, first_too=True)
         for way in (reverse, not reverse)
     )
     live = named & (entries < size) & (_sequences_naming(entries, first, size) == 1)
-    loads, stores = (jnp.where(live & edge, entries, -1) for edge in (first, last))
-    return {"mask": live, "restarts": live & first, "loads": loads, "stores": stores}, named & ~live
+    first, last = (live if one_step else live & edge for edge in (first, last))
+    loads, stores = (jnp.where(edge, entries, -1) for edge in (first, last))
+    return {"mask": live, "restarts": first, "loads": loads, "stores": stores}, named & ~live
 
 
 def _sequences_naming(entries: Array, first: Array, size: int) -> Array:

@@ -14,6 +14,7 @@ from mamba_scan.targets.cpu.emit import I8, I16, I32, VOID, Int, IntLike, builde
 from mamba_scan.targets.cpu.simd import F32, Floats, bits, integers, lanes_below
 
 CACHE_LINE = 64
+_FEW_LANES = 4  # which are stored faster one by one than through a mask
 
 
 class Span(NamedTuple):
@@ -78,6 +79,12 @@ class Buffer:
         for whole in [True] if lanes.valid is None else emit.either(lanes.valid >= lanes.width):
             if whole:
                 builder().store(raw, where, align=1)
+            elif lanes.width <= _FEW_LANES:
+                assert lanes.valid is not None
+                for i in range(lanes.width - 1):
+                    with emit.when(lanes.valid > i):
+                        lane = builder().extract_element(raw, I32(i))
+                        builder().store(lane, pointer(self.at(*index, lanes.first + i)), align=1)
             else:
                 name = f"llvm.masked.store.v{lanes.width}{raw.type.element.intrinsic_name}.p0"
                 call(name, VOID, raw, where, I32(1), _mask(lanes))

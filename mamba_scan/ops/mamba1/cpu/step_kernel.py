@@ -19,19 +19,28 @@ def step_kernel(task: Task) -> None:
         dts[strip.index], drives[strip.index] = dt, dt * x
         ys[strip.index] = strip.skip(x)
 
-    for s in loop(task.plan.states):
-        b_now, c_now = b[0, s], c[0, s]
-        for strip in task.strips():
-            a = finite(strip.read("a", s)) if task.has("mask") else strip.read("a", s)
-            decay = exp2(dts[strip.index] * a * LOG2_E)
-            before = Variable(strip.read_state("initial_state", s))
-            chunk.enter(Int(0), before, strip, Span(s, 1))
-            h = fma(decay, before.value, b_now * drives[strip.index])
-            if task.has("final_state"):
-                strip.write("final_state", h, s)
-            for entry in chunk.entry("stores", Int(0)):
-                strip.write_entry("pool", h, entry, Span(s, 1))
-            ys[strip.index] = fma(h, c_now, ys[strip.index])
+    def advance(entry: Int | None) -> None:
+        for s in loop(task.plan.states):
+            b_now, c_now = b[0, s], c[0, s]
+            for strip in task.strips():
+                a = finite(strip.read("a", s)) if passes_state else strip.read("a", s)
+                decay = exp2(dts[strip.index] * a * LOG2_E)
+                if entry is None:
+                    before = Variable(strip.read_state("initial_state", s))
+                    chunk.restart(Int(0), before)
+                else:
+                    before = Variable(strip.read_entry("pool", entry, Span(s, 1)))
+                h = fma(decay, before.value, b_now * drives[strip.index])
+                if entry is not None:
+                    strip.write_entry("pool", h, entry, Span(s, 1))
+                elif task.has("final_state"):
+                    strip.write("final_state", h, s)
+                ys[strip.index] = fma(h, c_now, ys[strip.index])
+
+    # A masked row must pass its state on unchanged, unless there is a pool: then it has none.
+    passes_state = task.has("mask") and not task.has("pool")
+    for entry in chunk.entry("loads", Int(0)) if task.has("pool") else [None]:
+        advance(entry)
 
     for strip in task.strips():
         strip.write_y(ys[strip.index], step)
