@@ -27,8 +27,6 @@ from mamba_scan.targets.numerics import finite
 
 Carry = tuple[State, Arrays]
 
-# From 256 steps on, the workspace is under a fifth of all states. Here, a whole tape would not be.
-_TIGHT_LENGTHS = range(256, 384)
 # With so few values, the steps of a chunk take less time than cutting it out would.
 _TINY_STATES = range(512)
 
@@ -62,13 +60,11 @@ def backward(v: Operands, upstream: Upstream, mode: Mode) -> Operands:
         for name, value in present(v).items()
         if name in WEIGHTS
     }
-    tight = v.pool is None and _known_within(v.x.shape[-2], _TIGHT_LENGTHS)
-    scan = recurrence.taped_in_halves if tight else recurrence.taped_scan
     step_types = {name: kind for name, kind in types.items() if name in per_step(v)}
 
     def retreat(carry: Carry, place: Array, steps: Arrays) -> tuple[Carry, Arrays]:
         def replay(moving: Arrays, state: State) -> tuple[Array, State]:
-            return _scan_chunk(scan, v._replace(**steps | moving), state, mode)
+            return _scan_chunk(recurrence.taped_scan, v._replace(**steps | moving), state, mode)
 
         (dstate, sums), dy = carry, steps.pop("grad_y")
         moving = {name: steps[name].astype(kind.dtype) for name, kind in step_types.items()}

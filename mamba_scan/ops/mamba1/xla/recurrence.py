@@ -1,6 +1,7 @@
 """The recurrence over one chunk, and its gradient. The state `h` and `a` are [..., S, channels]."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -56,28 +57,8 @@ def scan(a: Array, state: State, steps: Steps) -> tuple[State, Array]:
 
 @jax.custom_vjp
 def taped_scan(a: Array, state: State, steps: Steps) -> tuple[State, Array]:
-    """`scan`, whose gradient keeps the states and nothing else."""
+    """`scan`, whose gradient keeps every second state and nothing else."""
     return scan(a, state, steps)
-
-
-def taped_in_halves(a: Array, state: State, steps: Steps) -> tuple[State, Array]:
-    """`taped_scan` on half of the states at a time, and so with half the tape."""
-    states = state.h.shape[-2]
-
-    def halves(value: Array, axis: int) -> Array:
-        value = jnp.moveaxis(value, axis, 0)
-        even = jnp.pad(value, [(0, states % 2)] + [(0, 0)] * (value.ndim - 1))
-        return jnp.moveaxis(even.reshape(2, len(even) // 2, *value.shape[1:]), 1, axis)
-
-    @recomputed
-    def add_half(total: Array, half: tuple[Array, ...]) -> tuple[Array, Array]:
-        a, h, b, c = half
-        (h, _), y = taped_scan(a, State(h), steps._replace(b=b, c=c))
-        return total + y, h
-
-    inputs = halves(a, -2), halves(state.h, -2), halves(steps.b, -1), halves(steps.c, -1)
-    y, h = jax.lax.scan(add_half, jnp.zeros_like(steps.dt), inputs)
-    return State(jnp.concatenate(list(h), -2)[..., :states, :]), y
 
 
 def _advance(a: Array, state: State, now: Steps) -> tuple[Array, Array]:
@@ -89,20 +70,20 @@ def _record(a: Array, state: State, steps: Steps) -> tuple[tuple[State, Array], 
     """No entry is loaded after it is stored, so a replay need not write to the pool."""
 
     @recomputed
-    def advance(before: Array, now: Steps) -> Any:
-        h, y = _advance(a, State(before, state.pool), now)
-        return h, (y, before)
+    def advance_twice(before: Array, pair: tuple[Steps, Steps]) -> Any:
+        between, first = _advance(a, State(before, state.pool), pair[0])
+        h, second = _advance(a, State(between, state.pool), pair[1])
+        return h, ((first, second), before)
 
-    h, (y, tape) = jax.lax.scan(advance, state.h, steps)
-    return (State(h, state.pool), y), (a, state.pool, steps, tape, h)
+    h, (y, tape) = jax.lax.scan(advance_twice, state.h, _in_pairs(steps))
+    return (State(h, state.pool), _unpaired(y, len(steps.dt))), (a, state.pool, steps, tape, h)
 
 
 def _walk_back(recorded: tuple, cotangents: tuple[State, Array]) -> tuple[Array, State, Steps]:
     (a, pool, steps, tape, last), (dstate, dy) = recorded, cotangents
 
-    @recomputed
-    def retreat(carry: tuple[State, Array], step: tuple) -> Any:
-        ((g, dpool), da), (now, dy, before, dy_before) = carry, step
+    def retreat(carry: tuple[State, Array], before: Array, step: tuple) -> Any:
+        ((g, dpool), da), (now, dy, dy_before) = carry, step
         dh = _loaded(dpool, now.stores, g) + _outer(now.c, dy)
         dentering = dh * exp(now.dt[..., None, :] * a)
         g, dpool = _restarted(dentering, now), _stored(dpool, now.loads, dentering)
@@ -112,14 +93,39 @@ def _walk_back(recorded: tuple, cotangents: tuple[State, Array]) -> tuple[Array,
         gradients = Steps(ddt, ddrive, db, over_channels(before, dy_before))
         return (State(g, dpool), da + dexponent * now.dt[..., None, :]), gradients
 
-    # The tape has the state before each step, so each finds dc for the step before.
-    carry, inputs = (dstate, jnp.zeros_like(last)), (steps, dy, tape, jnp.roll(dy, 1, 0))
-    (dstate, da), dsteps = jax.lax.scan(retreat, carry, inputs, reverse=True)
+    @recomputed
+    def retreat_twice(carry: tuple[State, Array], taped: tuple) -> Any:
+        before, (first, second) = taped
+        between, _ = _advance(a, State(before, pool), first[0])
+        carry, of_second = retreat(carry, between, second)
+        carry, of_first = retreat(carry, before, first)
+        return carry, (of_first, of_second)
+
+    # Each step has the state before it at hand, and so finds dc for the step before.
+    carry, pairs = (dstate, jnp.zeros_like(last)), _in_pairs((steps, dy, jnp.roll(dy, 1, 0)))
+    (dstate, da), found = jax.lax.scan(retreat_twice, carry, (tape, pairs), reverse=True)
+    dsteps = _unpaired(found, len(dy))
     dc = jnp.concatenate([dsteps.c[1:], over_channels(last, dy[-1])[None]])
     return da, dstate, dsteps._replace(c=dc)
 
 
 taped_scan.defvjp(_record, _walk_back)
+
+
+def _in_pairs(by_step: Any) -> tuple[Any, Any]:
+    """The even steps and the odd ones. Any step that fills out the last pair does nothing."""
+
+    def every_second(first: int, value: Array) -> Array:
+        nothing = -1 if value.dtype == jnp.int32 else 0
+        edges = [(0, len(value) % 2)] + [(0, 0)] * (value.ndim - 1)
+        return jnp.pad(value, edges, constant_values=nothing)[first::2]
+
+    even, odd = (jax.tree.map(partial(every_second, first), by_step) for first in (0, 1))
+    return even, odd
+
+
+def _unpaired(pairs: tuple[Any, Any], length: int) -> Any:
+    return jax.tree.map(lambda *pair: jax.lax.collapse(jnp.stack(pair, 1), 0, 2)[:length], *pairs)
 
 
 def _entering(state: State, now: Steps) -> Array:
