@@ -24,9 +24,9 @@ def measure(text: str) -> None:
             "documents and a mask": sampler(flagged.work(), causal_conv1d),
         }
         ours, title = sampler(case.work(), causal_conv1d), f"the plain call at {text}, {mode}"
-        report(title, ours, others, rounds=15)
+        report(title, ours, others, rounds=21)
         grouped = sampler(case.work(), conv_peers.grouped_convolution)
-        report(title, ours, {"lax.conv_general_dilated": grouped}, rounds=3)
+        report(title, ours, {"lax.conv_general_dilated": grouped}, rounds=2)
 
 
 if __name__ == "__main__":

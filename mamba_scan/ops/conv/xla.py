@@ -15,7 +15,10 @@ from mamba_scan.core.arrays import FLAGS, Arrays, present, zero_where_masked
 from mamba_scan.core.documents import previous_steps
 from mamba_scan.core.operator import Results, Upstream, gradient_types
 from mamba_scan.core.pool import load_entries, store_entries
+from mamba_scan.ops.conv import reference
 from mamba_scan.ops.conv.operands import AXES, Mode, Operands, state_or_zero, state_type
+
+_MOST_UNROLLED = 16  # taps; XLA's time to compile their gradient grows much faster than they do
 
 
 def forward(v: Operands, mode: Mode) -> Results:
@@ -27,8 +30,13 @@ def forward(v: Operands, mode: Mode) -> Results:
         return results._replace(y=jnp.flip(results.y, time))
 
     plain = (v.mask is None and v.restarts is None) or 0 in v.x.shape
-    by_lag, state = _shifted(v) if plain else _followed(v)
-    y = reduce(jnp.add, (v.weight[..., -1 - j, None, :] * seen for j, seen in enumerate(by_lag)))
+    if plain:
+        y, state = _shifted(v)
+    elif v.taps > _MOST_UNROLLED:
+        return reference.forward(v, mode)
+    else:
+        by_lag, state = _followed(v)
+        y = reduce(jnp.add, (v.weight[..., -1 - j, None, :] * x for j, x in enumerate(by_lag)))
     if v.bias is not None:
         y = y + v.bias[..., None, :]
     y = zero_where_masked(jax.nn.silu(y) if mode.activation else y, v.mask).astype(v.x.dtype)
@@ -60,16 +68,31 @@ def backward(v: Operands, upstream: Upstream, mode: Mode) -> Operands:
     return Operands(**{name: found[name].astype(kind.dtype) for name, kind in types.items()})
 
 
-def _shifted(v: Operands) -> tuple[list[Array], Array]:
-    """The inputs at each lag, and the final state, for whole rows without padding."""
-    length = v.x.shape[-2]
-    inputs = jnp.concatenate([state_or_zero(v), v.x.astype(v.arithmetic)], -2)
-    by_tap = [jax.lax.slice_in_dim(inputs, k, k + length, axis=-2) for k in range(v.taps)]
-    return by_tap[::-1], jax.lax.slice_in_dim(inputs, length, None, axis=-2)
+def _shifted(v: Operands) -> tuple[Array, Array]:
+    """The weighted sums and the final state, for whole rows without padding."""
+    length, time = v.x.shape[-2], v.x.ndim - 2
+    inputs = jnp.concatenate([state_or_zero(v), v.x.astype(v.arithmetic)], time)
+
+    def add_tap(k: int | Array, total: Array) -> Array:
+        tap = jax.lax.dynamic_slice_in_dim(v.weight, k, 1, time)
+        return total + tap * jax.lax.dynamic_slice_in_dim(inputs, k, length, time)
+
+    total = jnp.zeros_like(v.x, v.arithmetic)
+    if v.taps > _MOST_UNROLLED:
+        total = jax.lax.fori_loop(0, v.taps, jax.checkpoint(add_tap), total)
+    else:
+        for k in range(v.taps):
+            total += v.weight[..., k, None, :] * jax.lax.slice_in_dim(
+                inputs, k, k + length, 1, time
+            )
+    return total, jax.lax.slice_in_dim(inputs, length, None, 1, time)
 
 
 def _followed(v: Operands) -> tuple[list[Array], Array]:
-    """Likewise with flags. What a step sees at one lag, the next live step sees at one lag more."""
+    """The inputs at each lag, and the final state, for rows with flags.
+
+    What a step sees at one lag, the next live step sees at one lag more.
+    """
     state, fresh = state_or_zero(v), _fresh(v)
     previous = None if v.mask is None else previous_steps(v.mask)[..., None]
     by_lag = [zero_where_masked(v.x, v.mask).astype(v.arithmetic)]

@@ -28,6 +28,12 @@ def test_outputs_and_gradients_match_the_oracle(implementation, shape, options):
     cases.assert_conforms(cases.draw(shape, options.split()), implementation=implementation)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("option", ["initial_state", "slots"])
+def test_xla_loops_over_a_long_filter(option):
+    cases.assert_conforms(cases.draw((2, 20, 3, 64), (*cases.USUAL, option)), implementation="xla")
+
+
 @pytest.mark.parametrize("option", ["segment_ids", slow("slots")])
 def test_the_reference_matches_the_oracle(option):
     given = cases.draw((2, 20, 3, 4), (*cases.USUAL, "initial_state", "mask", "reverse", option))

@@ -33,13 +33,15 @@ class ConvCpuTiles(Tiles):
     def by_rule(cls, device: Device, direction: str, problem: Problem) -> Self:
         # Wide tasks read long runs of memory, but their windows must stay in the cache.
         room = 4096 // power_of_two_from(problem.states)
-        return cls(4 * LANES[device.family], max(room, _SHORTEST_RUN))
+        # A part-filled vector is slow, and the slower the wider it is.
+        vectors = 8 if direction == "forward" and problem.channels % 64 == 0 else 4
+        return cls(min(vectors * LANES[device.family], 64), max(room, _SHORTEST_RUN))
 
     @classmethod
     def candidates(
         cls, device: Device, direction: str, problem: Problem
     ) -> Iterable[tuple[int, ...]]:
-        widths = (vectors * LANES[device.family] for vectors in (1, 2, 4))
+        widths = (vectors * LANES[device.family] for vectors in (2, 4, 8))
         return itertools.product(widths, (128, 256, 1024, 2048))
 
     @classmethod
