@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -86,7 +86,7 @@ class MambaLM(eqx.Module):
         """The logits after each token. The keywords are those of `prefill`."""
         size = self.config.vocab_size
         checked = check_tokens(tokens, "B, L", size, segment_ids=segment_ids, mask=mask)
-        return _all_logits(self, *checked, _Choices(implementation, scan, remat))
+        return _all_logits(self, *checked, _Choices(implementation, scan, remat, _can_stay_whole()))
 
     def init_states(self, n: int) -> list[MixerState]:
         """Each layer's state for `n` sequences that have not begun."""
@@ -198,6 +198,8 @@ class _Choices(NamedTuple):
     implementation: str | None
     scan: Scan | None = None
     remat: bool = False
+    whole: bool = False
+    """Compiles sooner, but copies the states that pass through a layer."""
 
 
 @functools.partial(jax.jit, static_argnames="epsilon")
@@ -221,9 +223,10 @@ def _through_layers(
     hidden, after = _embed(model.embeddings, tokens, layout), []
     if model.config.residual_in_fp32:
         hidden = widened(hidden)
+    through = _jitted_layer(choices.whole)
     for i, layer in enumerate(model.layers):
         state = None if states is None else states[i]
-        hidden, state = _through_layer(layer, hidden, state, layout, model.config, choices)
+        hidden, state = through(layer, hidden, state, layout, model.config, choices)
         after.append(state)
     return hidden, after
 
@@ -240,7 +243,18 @@ def _embed(table: Array, tokens: Array, layout: Layout) -> Array:
     return jnp.where(unknown[..., None], jnp.nan, vectors)
 
 
-@functools.partial(jax.jit, static_argnames=("config", "choices"))  # traced once for all layers
+@functools.cache
+def _jitted_layer(whole: bool) -> Callable[..., tuple[Array, MixerState]]:
+    """JAX traces it once for all layers. If it stays `whole`, XLA also optimises it only once."""
+    inline: dict[str, Any] = {"inline": vars(jax)["Inline"].XLA_LATE} if whole else {}
+    return jax.jit(_through_layer, static_argnames=("config", "choices"), **inline)
+
+
+def _can_stay_whole() -> bool:
+    """Only on a lone CPU device, since XLA carries no sharding through a whole function."""
+    return hasattr(jax, "Inline") and [device.platform for device in jax.devices()] == ["cpu"]
+
+
 def _through_layer(
     layer: _Layer,
     hidden: Array,

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 
-from mamba_scan.models import MambaLM
+from mamba_scan.models import MambaLM, _lm
 from tests.models.small import CONFIGS, TOKENS, assert_same, assert_same_bits, small_model
 from tests.support import cases
 
@@ -140,6 +140,19 @@ def test_rows_stay_on_their_devices(model, kind):
         compiled = gradient.lower(*placed).compile()
         assert_same(compiled(*placed), want)
     assert "all-gather" not in compiled.as_text()
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not hasattr(jax, "Inline"), reason="this JAX always inlines")
+@pytest.mark.parametrize("remat", [False, True])
+def test_layers_that_stay_whole_give_the_same_gradient(model, monkeypatch, remat):
+    def gradient(whole):
+        monkeypatch.setattr(_lm, "_can_stay_whole", lambda: whole)
+        lowered = jax.jit(jax.grad(lambda m: (m(TOKENS, remat=remat) ** 2).mean())).lower(model)
+        assert ("xla_late" in lowered.as_text()) == whole
+        return lowered.compile()(model)
+
+    assert_same(gradient(True), gradient(False))
 
 
 @pytest.mark.slow
