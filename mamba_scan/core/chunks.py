@@ -119,7 +119,7 @@ def _repeat_jvp(body: Callable[..., Any], most: int, primals: tuple, tangents: t
     return jax.jvp(bounded, primals[1:], tangents[1:])
 
 
-def _edge_count(length: int, chunk: int) -> int:
+def _edge_count(length: Any, chunk: int) -> int:
     return jax.core.max_dim(length - 1, 0) // chunk
 
 

@@ -47,6 +47,7 @@ def test_a_step_names_its_own_axes():
         mamba2_step(state, **step | {"delta": GIVEN["delta"]})
 
 
+@pytest.mark.slow
 def test_float64():
     given = {name: value.astype("float64") for name, value in GIVEN.items()}
     with jax.enable_x64():

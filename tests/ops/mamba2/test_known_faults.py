@@ -177,6 +177,7 @@ def test_the_state_is_not_kept_in_16_bits(unit):
     )
 
 
+@pytest.mark.slow
 def test_the_state_does_not_overflow_float16(unit):
     assert unit.scan(np.full(8, 256), a=0, b=256, c=2**-10, dtype="float16")[0][-1] == 512
 

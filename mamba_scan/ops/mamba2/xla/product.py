@@ -18,8 +18,9 @@ def product(spec: str, left: Array, right: Array, precision: str) -> Array:
         ([*lead, *places(kept, ours)], [*lead, *places(kept, theirs)]),
     )
     # A CPU would fuse what makes an operand into its transposition, and then not vectorise it.
-    operands = lax.platform_dependent(
+    left, right = lax.platform_dependent(
         (left, right), cpu=lax.optimization_barrier, default=lambda both: both
     )
     made = "".join(kept + [axis for axis in ours + theirs if axis not in kept + summed])
-    return lax.dot_general(*operands, numbers, precision).transpose(*lead, *places([*wanted], made))
+    result = lax.dot_general(left, right, numbers, precision)
+    return result.transpose(*lead, *places([*wanted], made))
