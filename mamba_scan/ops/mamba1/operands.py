@@ -69,10 +69,6 @@ def per_step(v: Operands) -> Arrays:
     return {name: value for name, value in present(v).items() if name not in static}
 
 
-def checkpoint_count(length: int) -> int:
-    return jax.core.max_dim(length - 1, 0) // CHUNK
-
-
 def step_size(v: Operands, mode: Mode) -> Array:
     """dt at every step: zero at those that are masked."""
     dt = zero_where_masked(v.delta, v.mask).astype(v.a.dtype)
