@@ -33,8 +33,7 @@ class ConvCpuTiles(Tiles):
     def by_rule(cls, device: Device, direction: str, problem: Problem) -> Self:
         # Wide tasks read long runs of memory, but their windows must stay in the cache.
         room = 4096 // power_of_two_from(problem.states)
-        # A part-filled vector is slow, and the slower the wider it is.
-        vectors = 8 if direction == "forward" and problem.channels % 64 == 0 else 4
+        vectors = 8 if direction == "forward" else 4
         return cls(min(vectors * LANES[device.family], 64), max(room, _SHORTEST_RUN))
 
     @classmethod
