@@ -67,11 +67,10 @@ def measured(path: Path) -> Table:
 def modelled(family: str, counts: list[dict[str, Any]]) -> Table:
     entries: dict[Key, Tiles] = {}
     for direction, dtype, states in product(DIRECTIONS, DTYPES, STATES):
-        counted_as = "float32" if dtype == "float32" else "bfloat16"
         rows = [
             row
             for row in counts
-            if (row["direction"], row["dtype"]) == (direction, counted_as)
+            if row["direction"] == direction
             and min(states, _FEWEST_STATES) <= row["tiles"]["states"] <= states
         ]
         _, best = min((cost(row, states), i) for i, row in enumerate(rows))

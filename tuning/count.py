@@ -25,25 +25,25 @@ BLOCKS = {
     "forward": [(4, 64), (8, 32), (16, 16), (32, 16), (64, 16), (128, 16)],
     "backward": [(4, 64), (8, 64), (16, 32), (16, 64), (32, 32), (32, 64), (64, 32)],
 }
+DTYPE = "bfloat16"  # stands for every type, which changes only the loads and stores
 STEPS = {"forward": 16, "backward": 8}
 
 
-def count(job: tuple[str, str, str, tuple[int, int]]) -> list[dict[str, Any]]:
+def count(job: tuple[str, str, tuple[int, int]]) -> list[dict[str, Any]]:
     """One block's row, and if that spills, one for half as many steps."""
-    family, dtype, direction, block = job
+    family, direction, block = job
     device, rows = Device("triton", family, family, 1), []
     longest = GpuTiles(*block, 4, 2, STEPS[direction])
     for tiles in (longest, replace(longest, steps=max(longest.steps // 2, longest.fewest_steps))):
         if tiles.misfit(device, direction, Problem(8, 2048, 1536, tiles.states)):
             continue
-        found = counts.count(device, direction, tiles, (8, 2048, 1536, tiles.states), dtype)
+        found = counts.count(device, direction, tiles, (8, 2048, 1536, tiles.states), DTYPE)
         rows.append(
             {
                 "family": family,
-                "dtype": dtype,
                 "direction": direction,
                 "tiles": asdict(tiles),
-                "cycles": round(modelled.cycles_an_update(device, direction, tiles, dtype), 2),
+                "cycles": round(modelled.cycles_an_update(device, direction, tiles, DTYPE), 2),
                 "instructions": round(found.instructions, 2),
                 "spills": round(found.spills, 4),
                 "registers": found.registers,
@@ -58,9 +58,8 @@ def count(job: tuple[str, str, str, tuple[int, int]]) -> list[dict[str, Any]]:
 
 def main() -> None:
     jobs = [
-        (family, dtype, direction, block)
+        (family, direction, block)
         for family in LIMITS
-        for dtype in ("bfloat16", "float32")
         for direction, blocks in BLOCKS.items()
         for block in blocks
     ]
