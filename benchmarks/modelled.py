@@ -65,7 +65,7 @@ def _updates(tiles: GpuTiles) -> int:
 def _shared_cycles(
     device: Device, direction: str, tiles: GpuTiles, states: int, dtype: str, gated: bool = False
 ) -> float:
-    unsplit = replace(device, cores=1)
+    unsplit = replace(device, family="sm_90", cores=1)  # every chip makes the same accesses
     return traffic.count(unsplit, direction, tiles, states, dtype, gated).shared_cycles * _updates(
         tiles
     )
