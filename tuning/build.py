@@ -79,12 +79,12 @@ def modelled(family: str, counts: list[dict[str, Any]]) -> Table:
 
 
 def cost(row: dict[str, Any], states: int) -> float:
-    """Cycles for one update: the kernel's own by the model, and those lost to adding up partial sums."""
+    """Cycles for one update: the kernel's own by the model, and those to write and read partial sums."""
     tiles, backward = GpuTiles(**row["tiles"]), row["direction"] == "backward"
     sums = 2 / tiles.channels if backward else 0
     if tiles.states < states:
         sums += (2 if backward else 1) / tiles.states
-    return row["cycles"] + 4 * sums * _INSTRUCTIONS_A_BYTE[row["family"]]
+    return row["cycles"] + 2 * 4 * sums * _INSTRUCTIONS_A_BYTE[row["family"]]
 
 
 def main() -> None:

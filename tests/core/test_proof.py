@@ -62,7 +62,7 @@ def test_sound_kernels_are_proved_once_a_machine(proofs, op, dtype):
 @pytest.mark.parametrize(
     ("direction", "field", "message"),
     [
-        ("forward", "final_state", "the final state differs"),
+        ("forward", "final_state", "state differs"),
         ("backward", "a", "the gradient of a differs"),
         ("backward", "error", "RuntimeError: the assembler said no"),
     ],

@@ -66,7 +66,7 @@ def test_gpu_tiles_fit_at_every_size_and_give_a_thread_no_more_work(family):
 
 
 def test_a_gpu_that_would_be_loaded_unevenly_gets_finer_tiles_unless_they_were_timed():
-    device, uneven = imaginary_gpu(90), Problem(8, 2048, 1536, 16, "bfloat16")
+    device, uneven = replace(imaginary_gpu(86), cores=132), Problem(8, 2048, 1536, 16, "bfloat16")
     coarse, _ = look_up(GpuTiles, device, replace(uneven, batch=88))
     fine, _ = look_up(GpuTiles, device, uneven)
     assert fine.forward == replace(coarse.forward, thread_channels=1) != coarse.forward
