@@ -55,7 +55,17 @@ def parity(job: Job) -> Iterator[Command]:
 
 
 def conformance(job: Job) -> Iterator[Command]:
-    pytest = sys.executable, "-m", "pytest", "-q", "-n12", "--dist=worksteal", "--tb=short", "-m", "not (huge or torch)"
+    pytest = (
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-n12",
+        "--dist=worksteal",
+        "--tb=short",
+        "-m",
+        "not (huge or torch)",
+    )
     yield Command(
         "conformance", (*pytest, f"-k{job.implementation}", "tests/conformance", "tests/ops")
     )

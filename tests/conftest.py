@@ -1,13 +1,11 @@
-import contextlib
 import json
 import os
 import tempfile
 
-import jax
 import pytest
 
-from tests.support import machines
-from tests.support.emulation import emulated_gpu, emulated_tpu
+from mamba_scan.cli import main
+from tests.support.serving import fixture_of, serving
 
 pytest.register_assert_rewrite("tests.support.cases")
 
@@ -17,33 +15,12 @@ def _no_tuned_tiles(tmp_path_factory):
     os.environ["MAMBA_SCAN_TUNING_DIR"] = str(tmp_path_factory.mktemp("tuning"))
 
 
-@contextlib.contextmanager
-def _serving(name):
-    """Makes an implementation usable: on its real device if there is one, else emulated."""
-    if name == "triton" and not machines.has_gpu():
-        pytest.importorskip("triton")
-        with emulated_gpu():
-            yield name
-    elif name == "pallas" and jax.default_backend() != "tpu":
-        with jax.default_device(jax.devices("cpu")[0]), emulated_tpu():
-            yield name
-    else:
-        with jax.default_device(jax.devices("cpu")[0] if name == "numba" else None):
-            yield name
-
-
-_TRITON = pytest.param("triton", marks=pytest.mark.gpu)
-
-
-@pytest.fixture(scope="module", params=["reference", "xla", "numba", _TRITON, "pallas"])
-def implementation(request):
-    with _serving(request.param) as name:
-        yield name
+implementation = fixture_of("reference", "xla", "numba", "triton", "pallas")
 
 
 @pytest.fixture(scope="module")
 def on_cpu():
-    with _serving("numba"):
+    with serving("numba"):
         yield
 
 
@@ -58,7 +35,6 @@ def own_folders(tmp_path, monkeypatch):
 @pytest.fixture
 def command(own_folders, on_cpu, tmp_path, capsys):
     """Runs a command line. Returns its status, all that it printed, and any record it saved."""
-    from mamba_scan.cli import main
 
     def run(line, *more, save=True):
         out = tmp_path / "record.json"

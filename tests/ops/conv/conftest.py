@@ -1,11 +1,7 @@
 import pytest
 
-from tests.conftest import _TRITON, _serving
+from tests.support.serving import fixture_of
 
 pytest.register_assert_rewrite("tests.ops.conv.cases")
 
-
-@pytest.fixture(scope="module", params=["xla", "numba", _TRITON])
-def implementation(request):
-    with _serving(request.param) as name:
-        yield name
+implementation = fixture_of("xla", "numba", "triton")
