@@ -45,17 +45,9 @@ def _both_against_lax_scan(shapes: str, **settings: Any) -> Record:
 
 
 def other_libraries(**settings: Any) -> Record:
-    """Every installed peer against the default. On a GPU, as a Mamba layer calls it."""
+    """Every installed peer against the default."""
     sides = [f"benchmarks.peers:{name}" for name in peers.installed() if name != "lax_scan"]
-    if jax.default_backend() == "cpu":
-        return compare("default", sides, cases([(8, 1024, 128, 16)]), **settings | {"rounds": 10})
-    shapes, gated = (
-        shape_set("published") + shape_set("state-sizes"),
-        ("z", "delta_bias", "delta_softplus"),
-    )
-    kernels = [side for side in sides if side.endswith(("jax_linear_attention", "mamba_ssm"))]
-    chosen = cases(shapes, dtype="bfloat16", options=gated)
-    return compare("default", kernels or [LAX_SCAN], chosen, **settings)
+    return compare("default", sides, cases([(8, 1024, 128, 16)]), **settings | {"rounds": 10})
 
 
 def fixed_tiles(out: Path, **settings: Any) -> Record:

@@ -79,7 +79,7 @@ def modelled(family: str, counts: list[dict[str, Any]]) -> Table:
 
 
 def cost(row: dict[str, Any], states: int) -> float:
-    """Cycles for one update: the kernel's own by the model, and those to write and read partial sums."""
+    """Cycles for one update: the kernel's by the model, and those to move its partial sums."""
     tiles, backward = GpuTiles(**row["tiles"]), row["direction"] == "backward"
     sums = 2 / tiles.channels if backward else 0
     if tiles.states < states:
