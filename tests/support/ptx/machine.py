@@ -26,7 +26,7 @@ _TF32_BITS = np.uint32(0xFFFFE000)
 
 
 def _divide(p, q):
-    return np.sign(p) * np.sign(q) * (abs(p) // abs(q))
+    return p / q if p.dtype.kind == "f" else np.sign(p) * np.sign(q) * (abs(p) // abs(q))
 
 
 ELEMENTWISE = {

@@ -46,18 +46,18 @@ def table(before: Array, after: Array, steps: int) -> Array:
 
 
 def defer(
-    codes: tuple[Array, Array], part_length: int, descending: bool
+    codes: tuple[Array, Array], span_length: int, descending: bool
 ) -> tuple[tuple[Array, Array], Array]:
-    """Defers the first state that each part of a split row leaves, as its document may have begun
-    in another part. Returns the new codes, and the [B, parts] entries that those states are for."""
+    """Defers the first state that each span of a split row leaves, as its document may have begun
+    in another span. Returns the new codes, and the [B, spans] entries that those states are for."""
     leaving = codes[0 if descending else 1]
     batch, length = leaving.shape
-    parts = jnp.pad(leaving, ((0, 0), (0, -length % part_length)), constant_values=CARRIED)
-    parts = parts.reshape(batch, -1, part_length)
-    order = jnp.arange(part_length, dtype=jnp.int32)[None, None, :: -1 if descending else 1]
-    rank = jnp.where(parts == CARRIED, part_length, order)
-    first = (rank == rank.min(-1, keepdims=True)) & (parts >= 0)
-    deferred = jnp.where(first, DEFERRED, parts).reshape(batch, -1)[:, :length]
+    spans = jnp.pad(leaving, ((0, 0), (0, -length % span_length)), constant_values=CARRIED)
+    spans = spans.reshape(batch, -1, span_length)
+    order = jnp.arange(span_length, dtype=jnp.int32)[None, None, :: -1 if descending else 1]
+    rank = jnp.where(spans == CARRIED, span_length, order)
+    first = (rank == rank.min(-1, keepdims=True)) & (spans >= 0)
+    deferred = jnp.where(first, DEFERRED, spans).reshape(batch, -1)[:, :length]
     return (deferred, codes[1]) if descending else (codes[0], deferred), jnp.where(
-        first, parts, ZERO
+        first, spans, ZERO
     ).max(-1)

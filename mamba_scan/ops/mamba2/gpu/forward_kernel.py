@@ -1,6 +1,6 @@
 """The sweep along time, which gives `y` and, as its own adjoint, the gradient of `x`.
 
-A program owns a block of channels by states of one head, in one part of one batch row, and keeps
+A program owns a block of channels by states of one head, in one span of one batch row, and keeps
 that state in registers. Each step's `source` is written to the state through one projection, and
 its result is read through the other. For `y` those are `x`, `b` and `c`. For the adjoint they are
 the gradient of `y`, `c` and `b`, and time runs the other way.
@@ -26,11 +26,11 @@ CHECKPOINT = gl.constexpr(CHUNK)
 
 
 class _Program(NamedTuple):
-    span: Row
+    extent: Row
     patch: Patch
-    part: Tensor
+    span: Tensor
     """Counted in the order of the sweep."""
-    parts: Tensor
+    spans: Tensor
 
 
 class _Stream(NamedTuple):
@@ -61,15 +61,15 @@ def mamba_scan_mamba2_forward(
     summaries: Tensor,
     decays: Tensor,
     length: Tensor,
-    part_length: Tensor,
+    span_length: Tensor,
     result: Tensor,
     final_state: Tensor,
     checkpoints: Tensor,
     deferred: Tensor,
     plan: gl.constexpr,
 ) -> None:
-    program = _locate(length, part_length, 0, plan)
-    span, patch = program.span, program.patch
+    program = _locate(length, span_length, 0, plan)
+    extent, patch = program.extent, program.patch
     sources, stages = _stream(source, plan.tile_channels, plan), factors.allocate(plan)
     writers = _stream(writer, plan.tile_states, plan)
     readers = _stream(reader, plan.tile_states, plan)
@@ -82,7 +82,7 @@ def mamba_scan_mamba2_forward(
     async_copy.wait_group(plan.stages - 1)
     products.publish(plan)
 
-    piece, stage = pieces.first_piece(span, cuts, plan), 0
+    piece, stage = pieces.first_piece(extent, cuts, plan), 0
     while piece.begin < piece.end:
         if cuts is not None:
             leaving = pieces.state_beside(piece, not plan.descending, cuts)
@@ -107,7 +107,7 @@ def mamba_scan_mamba2_forward(
         products.publish(plan)
         mixed = products.start(values, mixing, y, plan)
         _fetch(streams, stage, ahead, patch, mask, plan)
-        ahead = pieces.next_piece(ahead, span, cuts, plan)
+        ahead = pieces.next_piece(ahead, extent, cuts, plan)
         y = products.finish(mixed, 0, plan)
         mixing._keep_alive()
         if z is not None:
@@ -119,19 +119,19 @@ def mamba_scan_mamba2_forward(
         if checkpoints is not None:
             edge = piece.begin if plan.descending else piece.end
             if (edge % CHECKPOINT == 0) & (edge > 0) & (edge < length):
-                index = span.index * ((length - 1) // CHECKPOINT) + edge // CHECKPOINT - 1
+                index = extent.index * ((length - 1) // CHECKPOINT) + edge // CHECKPOINT - 1
                 _store_state(checkpoints, index, h, patch, plan)
         if pool is not None:
             _store_entry(h, leaving, pool, deferred, program, plan)
-        piece, stage = pieces.next_piece(piece, span, cuts, plan), (stage + 1) % plan.stages
+        piece, stage = pieces.next_piece(piece, extent, cuts, plan), (stage + 1) % plan.stages
 
     async_copy.wait_group(0)
     if final_state is not None:
-        if program.part == program.parts - 1:
+        if program.span == program.spans - 1:
             if cuts is not None:  # the adjoint may end at a restart
-                last = pieces.state_beside(span, not plan.descending, cuts)
+                last = pieces.state_beside(extent, not plan.descending, cuts)
                 h = _restarted(h, last, None, patch, plan)
-            _store_state(final_state, span.index, h, patch, plan)
+            _store_state(final_state, extent.index, h, patch, plan)
 
 
 @gluon.jit
@@ -143,15 +143,15 @@ def mamba_scan_mamba2_summary(
     cuts: Tensor,
     pool: Tensor,
     length: Tensor,
-    part_length: Tensor,
+    span_length: Tensor,
     summaries: Tensor,
     decays: Tensor,
     plan: gl.constexpr,
 ) -> None:
-    """For each part of a split row but the last: the state that it leaves if zero enters it, and
+    """For each span of a split row but the last: the state that it leaves if zero enters it, and
     how much of an entering state it keeps."""
-    program = _locate(length, part_length, 1, plan)
-    span, patch = program.span, program.patch
+    program = _locate(length, span_length, 1, plan)
+    extent, patch = program.extent, program.patch
     sources, stages = _stream(source, plan.tile_channels, plan), factors.allocate(plan)
     writers = _stream(writer, plan.tile_states, plan)
     streams = _Streams((sources,), (writers,), _Stream(weights, stages))
@@ -160,7 +160,7 @@ def mamba_scan_mamba2_summary(
     single: gl.constexpr = gl.SliceLayout(1, h.type.layout)
     kept = gl.full([1], 1.0, gl.float32, single)
 
-    piece, stage = pieces.first_piece(span, cuts, plan), 0
+    piece, stage = pieces.first_piece(extent, cuts, plan), 0
     while piece.begin < piece.end:
         if cuts is not None:
             entering = pieces.state_beside(piece, plan.descending, cuts)
@@ -172,12 +172,12 @@ def mamba_scan_mamba2_summary(
         advanced = _start_advance(h, inputs, writers.buffers.index(stage), staged, plan)
         kept = _decayed(kept, factors.whole_decay(single, staged, plan))
         _fetch(streams, (stage + plan.stages - 1) % plan.stages, ahead, patch, mask, plan)
-        ahead = pieces.next_piece(ahead, span, cuts, plan)
+        ahead = pieces.next_piece(ahead, extent, cuts, plan)
         h = products.finish(advanced, 0, plan)
-        piece, stage = pieces.next_piece(piece, span, cuts, plan), (stage + 1) % plan.stages
+        piece, stage = pieces.next_piece(piece, extent, cuts, plan), (stage + 1) % plan.stages
 
     async_copy.wait_group(0)
-    index = span.index * (program.parts - 1) + program.part
+    index = extent.index * (program.spans - 1) + program.span
     _store_state(summaries, index, h, patch, plan)
     first = (patch.state == 0) & (patch.channel == 0)
     gl.store(decays + index * plan.heads + patch.head + gl.arange(0, 1, single), kept, first)
@@ -185,20 +185,20 @@ def mamba_scan_mamba2_summary(
 
 @gluon.jit
 def _locate(
-    length: Tensor, part_length: Tensor, left_out: gl.constexpr, plan: gl.constexpr
+    length: Tensor, span_length: Tensor, left_out: gl.constexpr, plan: gl.constexpr
 ) -> _Program:
     """Heads that share `b` and `c` are neighbours in the grid, and so find them in the cache."""
-    index, parts = gl.program_id(0), gl.cdiv(length, part_length)
+    index, spans = gl.program_id(0), gl.cdiv(length, span_length)
     channel = index % plan.channel_blocks * plan.tile_channels
     index //= plan.channel_blocks
     state = index % plan.state_blocks * plan.tile_states
     index //= plan.state_blocks
     patch = Patch(index % plan.heads, state, channel)
     index //= plan.heads
-    row, part = index // (parts - left_out), index % (parts - left_out)
-    begin = (parts - 1 - part if plan.descending else part) * part_length
-    span = Row(row.to(gl.int64), length, begin, gl.minimum(begin + part_length, length))
-    return _Program(span, patch, part, parts)
+    row, span = index // (spans - left_out), index % (spans - left_out)
+    begin = (spans - 1 - span if plan.descending else span) * span_length
+    extent = Row(row.to(gl.int64), length, begin, gl.minimum(begin + span_length, length))
+    return _Program(extent, patch, span, spans)
 
 
 @gluon.jit
@@ -216,10 +216,10 @@ def _fill_stages(
     plan: gl.constexpr,
 ) -> Row:
     """Starts to fetch the first pieces, and returns the next one."""
-    piece = pieces.first_piece(program.span, cuts, plan)
+    piece = pieces.first_piece(program.extent, cuts, plan)
     for stage in range(count):
         _fetch(streams, stage, piece, program.patch, mask, plan)
-        piece = pieces.next_piece(piece, program.span, cuts, plan)
+        piece = pieces.next_piece(piece, program.extent, cuts, plan)
     return piece
 
 
@@ -276,7 +276,7 @@ def _load_skip(d: Tensor, program: _Program, layout: gl.constexpr, plan: gl.cons
     """Blocks of states add up their results, so only the first one takes `d` into its own."""
     patch = program.patch
     channel = patch.channel + gl.arange(0, plan.tile_channels, gl.SliceLayout(1, layout))[:, None]
-    head = patch.head if plan.shared_d else program.span.index * plan.heads + patch.head
+    head = patch.head if plan.shared_d else program.extent.index * plan.heads + patch.head
     return gl.load(
         d + head * plan.channels + channel, (channel < plan.channels) & (patch.state == 0), 0.0
     )
@@ -330,10 +330,10 @@ def _decayed(value: Tensor, decay: Tensor) -> Tensor:
 def _entering(
     initial_state: Tensor, summaries: Tensor, decays: Tensor, program: _Program, plan: gl.constexpr
 ) -> Tensor:
-    h = _load_state(initial_state, program.span.index, True, program.patch, plan)
+    h = _load_state(initial_state, program.extent.index, True, program.patch, plan)
     if summaries is not None:
-        for part in range(program.part):
-            index = program.span.index * (program.parts - 1) + part
+        for span in range(program.span):
+            index = program.extent.index * (program.spans - 1) + span
             h = _decayed(h, gl.load(decays + index * plan.heads + program.patch.head))
             h += _load_state(summaries, index, True, program.patch, plan)
     return h
@@ -353,7 +353,7 @@ def _store_entry(
     array, index = pool, code.to(gl.int64)
     if deferred is not None:
         if code == DEFERRED:
-            part = program.parts - 1 - program.part if plan.descending else program.part
-            array, index = deferred, program.span.index * program.parts + part
+            span = program.spans - 1 - program.span if plan.descending else program.span
+            array, index = deferred, program.extent.index * program.spans + span
     if index >= 0:
         _store_state(array, index, h, program.patch, plan)

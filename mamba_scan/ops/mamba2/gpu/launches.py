@@ -101,7 +101,8 @@ class _Call:
         return launch(call, self.device)
 
     def step(self) -> Results:
-        v, states = self.v, min(128, power_of_two_from(self.plan.states))
+        # In a smaller tile, warps would share elements that one of them overwrites.
+        v, states = self.v, min(max(power_of_two_from(self.plan.states), 16), 128)
         plan = replace(self.plan, tile_channels=32, tile_states=states)
         state: Any = v.initial_state if v.pool is None else v.pool
         inputs = {name: getattr(v, name) for name in ("x", "b", "c", "dt", "log_decay", "d", "z")}
@@ -142,23 +143,23 @@ class _Call:
         batch, length, tiles = self.batch, self.length, self.tiles
         plan = replace(self.plan, steps=SWEEP_STEPS, stages=tiles.stages, adjoint=adjoint)
         plan = replace(plan, tile_channels=SWEEP_CHANNELS, tile_states=tiles.states)
-        per_part = batch * plan.heads * plan.state_blocks * plan.channel_blocks
-        part_length = _part_length(length, tiles.programs_per_sm * self.device.cores // per_part)
-        parts, state = ceil_div(length, part_length), (plan.states, plan.heads, plan.channels)
-        scalars = {"length": length, "part_length": part_length}
+        per_span = batch * plan.heads * plan.state_blocks * plan.channel_blocks
+        span_length = _span_length(length, tiles.programs_per_sm * self.device.cores // per_span)
+        spans, state = ceil_div(length, span_length), (plan.states, plan.heads, plan.channels)
+        scalars = {"length": length, "span_length": span_length}
 
         codes, entries = self.codes, None
-        if codes and pool is not None and parts > 1:
-            codes, entries = cuts.defer(codes, part_length, plan.descending)
+        if codes and pool is not None and spans > 1:
+            codes, entries = cuts.defer(codes, span_length, plan.descending)
         writer, reader = (self.c, self.b) if adjoint else (self.b, self.c)
         inputs = self.pieces(plan.steps, codes)
         inputs |= {"source": given["source"], "writer": writer, "pool": pool}
-        if parts > 1:
+        if spans > 1:
             summaries = {
-                "summaries": _float32(batch, parts - 1, *state),
-                "decays": _float32(batch, parts - 1, plan.heads),
+                "summaries": _float32(batch, spans - 1, *state),
+                "decays": _float32(batch, spans - 1, plan.heads),
             }
-            deeper, programs = replace(plan, stages=plan.stages + 1), per_part * (parts - 1)
+            deeper, programs = replace(plan, stages=plan.stages + 1), per_span * (spans - 1)
             kernel = mamba_scan_mamba2_summary
             inputs |= self.run(kernel, deeper, programs, inputs, summaries, **scalars)
 
@@ -170,9 +171,9 @@ class _Call:
             "result": by_block if plan.state_blocks > 1 else by_block.update(dtype=dtype),
             "final_state": _float32(batch, *state) if final_state else None,
             "checkpoints": saved if checkpoints else None,
-            "deferred": None if entries is None else _float32(batch, parts, *state),
+            "deferred": None if entries is None else _float32(batch, spans, *state),
         }
-        programs = per_part * parts
+        programs = per_span * spans
         made = self.run(mamba_scan_mamba2_forward, plan, programs, inputs, outputs, **scalars)
         if entries is not None:
             late = made["pool"].at[entries]
@@ -223,10 +224,10 @@ class _Call:
         return {name.removeprefix("grad_"): value for name, value in made.items()}
 
 
-def _part_length(length: int, wanted_parts: int) -> int:
-    # A program first folds the summaries of the parts before its own, one after another.
-    parts = max(min(wanted_parts, math.isqrt(length) // 8), 1)
-    return round_up(ceil_div(length, parts), CHUNK)
+def _span_length(length: int, wanted_spans: int) -> int:
+    # A program first folds the summaries of the spans before its own, one after another.
+    spans = max(min(wanted_spans, math.isqrt(length) // 8), 1)
+    return round_up(ceil_div(length, spans), CHUNK)
 
 
 def _run_heads(plan: Plan, programs_per_run: int, cores: int) -> int:
@@ -241,8 +242,8 @@ def _run_heads(plan: Plan, programs_per_run: int, cores: int) -> int:
     return min((heads for heads in range(fewest, band + 1) if band % heads == 0), key=time)
 
 
-def _sum(parts: Array, axis: int) -> Array:
-    return parts.squeeze(axis) if parts.shape[axis] == 1 else parts.sum(axis)
+def _sum(terms: Array, axis: int) -> Array:
+    return terms.squeeze(axis) if terms.shape[axis] == 1 else terms.sum(axis)
 
 
 def _float32(*shape: int) -> ShapeDtypeStruct:
