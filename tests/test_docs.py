@@ -11,6 +11,7 @@ from tests.support.machines import ROOT
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("own_folders", "on_cpu")
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if "```python" in p.read_text()], ids=lambda p: p.name
@@ -34,6 +35,7 @@ def last_percentage(example, monkeypatch, capsys, *arguments):
     return float(re.findall(r"([-\d.]+)%", capsys.readouterr().out)[-1])
 
 
+@pytest.mark.slow
 def test_induction_heads(tmp_path, monkeypatch, capsys):
     arguments = "--quick", "--plot", str(tmp_path / "a.png")
     assert last_percentage("induction_heads.py", monkeypatch, capsys, *arguments) > 90

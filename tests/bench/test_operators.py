@@ -20,6 +20,7 @@ def call(op, options=()):
     return " ".join(words + [f"--option {name}" for name in options])
 
 
+@pytest.mark.slow
 @each_operator
 @pytest.mark.parametrize("mode", ["fwd_bwd", "step"])
 def test_check_with_every_option(command, op, mode):

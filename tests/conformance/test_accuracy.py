@@ -56,6 +56,7 @@ def test_mixed_types(implementation):
     assert_conforms(mixed, implementation=implementation)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("length", [1, 31, 65, 200])
 @pytest.mark.parametrize("reverse", [False, True])
 def test_every_option_together(implementation, length, reverse):

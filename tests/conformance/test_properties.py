@@ -32,9 +32,9 @@ def calls(draw):
     return arrays, {"delta_softplus": softplus, "reverse": draw(st.booleans())}
 
 
-@pytest.mark.parametrize("count", [3, pytest.param(12, marks=pytest.mark.slow)])
-def test_any_call_matches_float64(implementation, count):
-    @examples(count)
+@pytest.mark.slow
+def test_any_call_matches_float64(implementation):
+    @examples(12)
     @given(calls())
     def check(call):
         cases.assert_conforms(call[0], implementation=implementation, **call[1])

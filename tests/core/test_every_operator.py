@@ -36,6 +36,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_transformations(op, name):
     arrays, function = small_call(op, operators.everything(op))
@@ -62,6 +63,7 @@ def test_batch_and_channels_are_sharded_with_nothing_gathered(op, kind):
     assert programs.collectives(program) == {"all-reduce"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reverse", [False, True])
 def test_one_sequence_across_devices(op, reverse):
     arrays, function = small_call(op, operators.everything(op) - {"reverse"})

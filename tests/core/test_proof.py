@@ -79,6 +79,7 @@ def test_a_fault_gets_xla_and_one_warning(proofs, direction, field, message):
     assert explain(**ARRAYS, implementation="numba").implementation == "numba"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["auto", "explicit", "manual"])
 def test_the_first_call_may_be_sharded_and_differentiated(proofs, kind):
     types = (jax.sharding.AxisType.Explicit if kind == "explicit" else jax.sharding.AxisType.Auto,)
@@ -137,6 +138,7 @@ def test_it_is_skipped_with_no_device_to_run_on(proofs):
         assert (explain(**ARRAYS, device="cuda").implementation, proofs.call_count) == ("triton", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @pytest.mark.parametrize("sound", [True, False])
 def test_a_fault_in_the_ptx(sound, monkeypatch):

@@ -95,11 +95,13 @@ def test_a_gradient_of_one_chunk_on_an_explicit_mesh():
     assert_close(got, gradient(*arguments))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
 def test_second_derivatives(mode):
     assert programs.collectives(check("hvp", **MODES[mode])) == {"all-reduce"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["auto", "explicit", "manual"])
 @pytest.mark.parametrize("name", ["xla", "reference"])
 def test_back_ends_without_kernels(mode, name):
@@ -263,6 +265,7 @@ def test_a_split_sequence_keeps_zero_states_zero_and_nans_in_their_document():
     np.testing.assert_allclose(got, compute_mamba_scan(**arrays)[:, 50:], 1e-6, equal_nan=False)
 
 
+@pytest.mark.slow
 @pytest.mark.gpu
 @machines.needs_cuda_lowering
 def test_a_split_sequence_lowers_to_the_gpu_kernels():
@@ -272,6 +275,7 @@ def test_a_split_sequence_lowers_to_the_gpu_kernels():
     assert launched == ["backward", "backward", "forward", "forward"]
 
 
+@pytest.mark.slow
 def test_two_processes(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -87,6 +87,7 @@ def test_concurrent_calls():
             assert all(got[name].tobytes() == want[i % 4][name].tobytes() for name in got)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="sets the affinity")
 def test_the_same_bits_in_every_process_and_at_every_thread_count():
     source = """

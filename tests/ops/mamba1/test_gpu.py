@@ -13,6 +13,7 @@ pytestmark = pytest.mark.gpu
 counts = pytest.importorskip("mamba_scan.ops.mamba1.gpu.counts")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("implementation", ["triton"], indirect=True)
 @pytest.mark.parametrize(
     "tiles",

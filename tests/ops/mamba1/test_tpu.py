@@ -34,7 +34,8 @@ def test_several_blocks_each_way(shape, groups, reverse):
         cases.assert_conforms(arrays, implementation="pallas", reverse=reverse, **tiles)
 
 
-@pytest.mark.parametrize("reverse", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("reverse", [False, True])
 def test_in_the_tpu_interpreter_with_races_detected_and_memory_poisoned(
     reverse, monkeypatch, capsys
 ):

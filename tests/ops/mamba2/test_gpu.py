@@ -42,6 +42,7 @@ def test_several_blocks_of_states_and_of_channels():
     conform(given, tiles=Mamba2GpuTiles(16, stages=3, gradient_channels=32))
 
 
+@pytest.mark.slow
 def test_sequences_of_a_pool_that_cross_the_parts_of_a_split_row():
     given = cases.draw((1, 600, 1, 8, 8), ["slots", "reverse"], "bfloat16")
     edges = [1, 63, 64, 65, 128, 255, 300, 310, 512, 599]

@@ -29,6 +29,7 @@ def gradient(arrays, implementation=None):
     )(arrays)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("shape", "kernels"),
     [
