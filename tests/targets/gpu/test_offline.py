@@ -69,6 +69,7 @@ def test_a_planted_transpose_is_seen():
     assert offline.moves(offline.compile_for_h100(lambda x: x.mT, x), x.size)
 
 
+@pytest.mark.skipif(jax.__version_info__ < (0, 11), reason="it assembles no PTX while compiling")
 def test_bad_ptx_fails_the_compile(monkeypatch):
     def spoilt(kernel, *rest, serialise=runtime.serialise):
         return serialise(kernel._replace(ptx=kernel.ptx.replace("ret;", "nonsense;")), *rest)
