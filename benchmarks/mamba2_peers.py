@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from benchmarks.peers import gated, step_size
 from benchmarks.torch_side import TorchSide
 
 _PACKAGES = {
@@ -24,17 +25,6 @@ NAMES = tuple(_PACKAGES)
 
 def installed() -> list[str]:
     return [name for name, package in _PACKAGES.items() if importlib.util.find_spec(package)]
-
-
-def _step_size(
-    delta: Array, delta_bias: Array | None = None, delta_softplus: bool = False
-) -> Array:
-    dt = delta.astype(jnp.float32) if delta_bias is None else delta + delta_bias
-    return jax.nn.softplus(dt) if delta_softplus else dt
-
-
-def _gated(y: Array, z: Array | None, like: Array) -> Array:
-    return (y if z is None else y * jax.nn.silu(z.astype(y.dtype))).astype(like.dtype)
 
 
 def chunk_loop(
@@ -69,9 +59,9 @@ def chunk_loop(
         _, y = jax.lax.scan(chunk, jnp.zeros((states, heads, head_size)), chunks)
         return y.reshape(-1, heads, head_size)[:length]
 
-    arrays = x, b, c, _step_size(delta, **dt)
+    arrays = x, b, c, step_size(delta, **dt)
     y = row(*(value[0] for value in arrays))[None] if batch == 1 else jax.vmap(row)(*arrays)
-    return _gated(y, z, x)
+    return gated(y, z, x)
 
 
 def plain_step(
@@ -96,8 +86,8 @@ def jax_linear_attention(
     from jla.layers.ssm import mamba2_ssd
 
     b, c = (value if value.ndim == 4 else value[:, :, None] for value in (b, c))
-    y, _ = mamba2_ssd(x, _step_size(delta, **dt), a, b, c, d=d, grouped_key_grads=True)
-    return _gated(y, z, x)
+    y, _ = mamba2_ssd(x, step_size(delta, **dt), a, b, c, d=d, grouped_key_grads=True)
+    return gated(y, z, x)
 
 
 def _torch_side(module: str, function: str, chunk_size: int) -> TorchSide:

@@ -27,14 +27,12 @@ def installed() -> list[str]:
     return [name for name, package in _PACKAGES.items() if importlib.util.find_spec(package)]
 
 
-def _prepared(
-    x: Array, delta: Array, delta_bias: Array | None = None, delta_softplus: bool = False
-) -> tuple[Array, Array]:
+def step_size(delta: Array, delta_bias: Array | None = None, delta_softplus: bool = False) -> Array:
     dt = delta.astype(jnp.float32) if delta_bias is None else delta + delta_bias
-    return x.astype(jnp.float32), jax.nn.softplus(dt) if delta_softplus else dt
+    return jax.nn.softplus(dt) if delta_softplus else dt
 
 
-def _gated(y: Array, z: Array | None, like: Array) -> Array:
+def gated(y: Array, z: Array | None, like: Array) -> Array:
     return (y if z is None else y * jax.nn.silu(z.astype(y.dtype))).astype(like.dtype)
 
 
@@ -53,10 +51,10 @@ def lax_scan(
         h = jnp.exp(dt[:, None] * a) * h + b[:, :, None] * (dt * u)[:, None]
         return h, (h * c[:, :, None]).sum(1)
 
-    u, delta = _prepared(x, delta, **dt)
+    u, delta = x.astype(jnp.float32), step_size(delta, **dt)
     steps = tuple(value.swapaxes(0, 1) for value in (u, b, c, delta))
     _, y = jax.lax.scan(step, jnp.zeros((len(x), *a.shape)), steps)
-    return _gated(y.swapaxes(0, 1) + d * u, z, x)
+    return gated(y.swapaxes(0, 1) + d * u, z, x)
 
 
 def associative_scan(
@@ -72,10 +70,10 @@ def associative_scan(
     def join(early: tuple[Array, Array], late: tuple[Array, Array]) -> tuple[Array, Array]:
         return early[0] * late[0], late[0] * early[1] + late[1]
 
-    u, delta = _prepared(x, delta, **dt)
+    u, delta = x.astype(jnp.float32), step_size(delta, **dt)
     steps = jnp.exp(delta[:, :, None] * a), b[..., None] * (delta * u)[:, :, None]
     _, h = jax.lax.associative_scan(join, steps, axis=1)
-    return _gated((h * c[..., None]).sum(2) + d * u, z, x)
+    return gated((h * c[..., None]).sum(2) + d * u, z, x)
 
 
 def plain_step(
@@ -115,7 +113,7 @@ def ejkernel(
 ) -> Array:
     from ejkernel.modules.operations import state_space_v1
 
-    return state_space_v1(x, a.T, b, c, d, _prepared(x, delta, **dt)[1], gate=z)[0]
+    return state_space_v1(x, a.T, b, c, d, step_size(delta, **dt), gate=z)[0]
 
 
 def _mambapy(x: Any, a: Any, b: Any, c: Any, delta: Any, d: Any) -> Any:
