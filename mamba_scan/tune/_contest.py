@@ -4,9 +4,10 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mamba_scan.bench import ROUNDS, Case, Row, Run, Side, interleave, race
+from mamba_scan.bench import FEWEST_SAMPLES, Case, Row, Run, Side, interleave, race
 from mamba_scan.targets import TARGETS
 from mamba_scan.tiles import Device, Size, Tiles, store
+from mamba_scan.tune._space import shortened
 from mamba_scan.tune._track import Track
 
 _HOPELESS = 1.5  # times the time of the usual back end, in a first look
@@ -29,11 +30,11 @@ class Contest:
             usual, challenger = challenger, usual
         sides = [Side.of(name, self.case.op) for name in (usual, challenger)]
         rows = []
-        if _has_a_chance(track.host(), sides, self.case):
+        if _has_a_chance(track.host(), sides, shortened(self.case, self.device)):
             for mode in ("fwd", "fwd_bwd"):
                 case, host = replace(self.case, mode=mode), track.host()
                 runs = [Run(side, case, host, key, strict=True) for key, side in enumerate(sides)]
-                rows += race(runs, case, ROUNDS, seed=0)
+                rows += race(runs, case, FEWEST_SAMPLES, seed=0)
         verdicts = {"slower" if row["error"] else row["verdict"] for row in rows}
         winner = challenger if "faster" in verdicts and "slower" not in verdicts else usual
         store(self.kind, self.device, {}, {self.key: winner})

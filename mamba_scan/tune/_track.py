@@ -13,20 +13,21 @@ from mamba_scan.tiles import Device, Tiles
 
 HANG_SECONDS = 120.0
 _MOST_WORKERS = 8
-_HEAT_SAMPLE = 0.005  # seconds
+_SAMPLE = 0.005  # seconds
 
 
 class Track:
     def __init__(self, device: Device) -> None:
         self.device = device
-        self.dropped: dict[Tiles, str] = {}
-        self.truth: Truth | None = None
-        """Of the case of the latest races, where it has been computed."""
         self.exclusive = TARGETS[device.implementation].exclusive
-        self.count = 1 if self.exclusive else min(_usable_cpus(), _MOST_WORKERS)
-        self.hosts = [self._new_host() for _ in range(self.count)]
+        self.width = 1 if self.exclusive else min(_usable_cpus(), _MOST_WORKERS)
+        self.hosts = [self._new_host() for _ in range(self.width)]
+        self.threads = concurrent.futures.ThreadPoolExecutor(self.width + 1)
+        self.dropped: dict[Tiles, str] = {}
+        """Why each candidate that is out is out."""
 
     def close(self) -> None:
+        self.threads.shutdown(wait=False, cancel_futures=True)
         for host in self.hosts:
             host.close()
 
@@ -36,68 +37,59 @@ class Track:
             self.hosts[index] = self._new_host()
         return self.hosts[index]
 
-    def enter(
-        self, case: Case, configs: dict[Tiles, TileConfig], has_time: Callable[[], bool]
-    ) -> list[Tiles]:
-        """Compiles candidates in parallel while there is time. Returns those that pass parity."""
-        self.configs = configs
+    def start(self, case: Case, present: TileConfig) -> None:
+        """From now on, candidates run on this case, in place of their half of `present`."""
+        self.dropped = {}
+        self.case, self.present, self.work = case, present, case.work()
         self.places: dict[Tiles, int] = {}
-        self.move_to(case)
-        waiting = iter(configs)
-        threads = concurrent.futures.ThreadPoolExecutor(self.count + 1)
+        self.holding: dict[Any, set[Tiles]] = {}
+        self.truth = self.threads.submit(Truth.of, case, self.work)
+
+    def compile(self, wave: list[Tiles], check: bool = False) -> list[Tiles]:
+        """In parallel. Returns those that compile and, with `check`, that match float64."""
+        waiting = iter(wave)
         try:
-            truth = threads.submit(Truth.of, case, self.work)
-            admit = functools.partial(self._admit, case, waiting, truth.result, has_time)
-            list(threads.map(admit, range(self.count)))
-            self.truth = truth.result()
+            list(self.threads.map(functools.partial(self._take, waiting, check), range(self.width)))
         finally:
             list(waiting)  # on Ctrl-C, no thread takes another
-            threads.shutdown(wait=False)
-        return [tiles for tiles in configs if tiles in self.places]
+        self.truth.result()  # or it would disturb the timing
+        return [tiles for tiles in wave if tiles not in self.dropped]
 
-    def move_to(self, case: Case) -> None:
-        """Later races are on this case."""
-        self.work = case.work()
-        self.truth = None
-        self.holding: dict[Any, set[Tiles]] = {}
-
-    def race(self, candidates: list[Tiles], rounds: int) -> dict[Tiles, list[float]]:
-        samplers = {tiles: functools.partial(self._sample, tiles) for tiles in candidates}
+    def race(self, wave: list[Tiles], rounds: int) -> dict[Tiles, list[float]]:
+        samplers = {tiles: functools.partial(self._sample, tiles) for tiles in wave}
         return interleave(samplers, rounds, failed=self._drop)
 
-    def _admit(
-        self,
-        case: Case,
-        waiting: Iterator[Tiles],
-        truth: Callable[[], Truth],
-        has_time: Callable[[], bool],
-        index: int,
-    ) -> None:
-        for tiles in waiting:
-            try:
-                fault = self.host(index).apply(
-                    tiles.waste, self.device, direction_of(case), case.problem
-                )
-                fault = fault or self._parity_fault(tiles, index, truth)
-                if fault:
-                    self.dropped[tiles] = fault
-                else:
-                    self.places[tiles] = index
-            except Exception as error:
-                self._drop(tiles, error)
-            if not has_time():
-                return
+    def is_right(self, tiles: Tiles) -> bool:
+        """Whether these tiles, which `compile` has seen, have the stated accuracy."""
+        return self._passes(tiles, lambda: self.truth.result().fault(self._outputs(tiles)))
 
-    def _parity_fault(self, tiles: Tiles, index: int, truth: Callable[[], Truth]) -> str | None:
-        got = self._ready(tiles, index).outputs(tiles)  # while the truth is being computed
-        return truth().fault(got)
+    def config(self, tiles: Tiles) -> TileConfig:
+        return self.present.with_part(direction_of(self.case), tiles)
+
+    def target(self, tiles: Tiles) -> Any:
+        return {"config": self.config(tiles)}
+
+    def _take(self, waiting: Iterator[Tiles], check: bool, index: int) -> None:
+        for tiles in waiting:
+            self.places[tiles] = index
+            if self._passes(tiles, functools.partial(self._build, tiles)) and check:
+                self.is_right(tiles)
+
+    def _build(self, tiles: Tiles) -> str | None:
+        call = self.device, direction_of(self.case), self.case.problem
+        if not (waste := self.host(self.places[tiles]).apply(tiles.waste, *call)):
+            self._ready(tiles)
+        return waste
+
+    def _outputs(self, tiles: Tiles) -> Any:
+        return self._ready(tiles).outputs(tiles)
 
     def _sample(self, tiles: Tiles) -> float:
-        return self._ready(tiles, self.places[tiles]).sample(tiles, _HEAT_SAMPLE)
+        return self._ready(tiles).sample(tiles, _SAMPLE)
 
-    def _ready(self, tiles: Tiles, index: int) -> Any:
-        """The host, with this candidate compiled: again, if another one has killed it since."""
-        host = self.host(index)
+    def _ready(self, tiles: Tiles) -> Any:
+        """Its host, with this candidate compiled: again, if another one has killed it since."""
+        host = self.host(self.places[tiles])
         if host not in self.holding:
             host.load(self.work)
             self.holding[host] = set()
@@ -106,8 +98,13 @@ class Track:
             self.holding[host].add(tiles)
         return host
 
-    def target(self, tiles: Tiles) -> Any:
-        return {"config": self.configs[tiles]}
+    def _passes(self, tiles: Tiles, find_fault: Callable[[], str | None]) -> bool:
+        try:
+            if tiles not in self.dropped and (fault := find_fault()):
+                self.dropped[tiles] = fault
+        except Exception as error:
+            self._drop(tiles, error)
+        return tiles not in self.dropped
 
     def _drop(self, tiles: Tiles, error: Exception) -> None:
         self.dropped[tiles] = describe(error)

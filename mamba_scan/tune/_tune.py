@@ -13,8 +13,8 @@ from mamba_scan._files import BadInput
 from mamba_scan.bench import (
     DEFAULT_OP,
     DTYPES,
+    FEWEST_SAMPLES,
     FINAL_STATE,
-    ROUNDS,
     Case,
     Record,
     Row,
@@ -74,7 +74,7 @@ def tune(
     stamp = f"{time.strftime('%Y%m%d-%H%M%S')}-{uuid.uuid4().hex[:8]}"
     out = out or table.with_suffix(f".record-{stamp}.json")
     record = new_record(
-        "bench", rounds=ROUNDS, table=table.name, budget=budget, not_reached=len(jobs)
+        "bench", rounds=FEWEST_SAMPLES, table=table.name, budget=budget, not_reached=len(jobs)
     )
     record["contests"] = []
 

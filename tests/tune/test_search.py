@@ -1,63 +1,90 @@
-"""The search on a simulated clock, and the pruning on real compiler output."""
+"""The search on made-up landscapes, and the pruning on real compiler output."""
 
-import math
+import itertools
 from dataclasses import astuple
 
 import numpy as np
 import pytest
 
-from mamba_scan import GpuTiles, TpuTiles
-from mamba_scan.bench import ROUNDS, interleave
+from mamba_scan import CpuTiles, GpuTiles, TpuTiles
+from mamba_scan.bench import ROUNDS
 from mamba_scan.tiles import DIRECTIONS, Key, Problem
-from mamba_scan.tune._search import halve
-from mamba_scan.tune._space import candidates
+from mamba_scan.tune._search import search
+from mamba_scan.tune._space import candidates, distance
 from tests.support.emulation import imaginary_gpu, imaginary_tpu
 
 GPU, PROBLEM = imaginary_gpu(90), Problem(8, 2048, 1536, 64, "bfloat16")
+GRID = [CpuTiles(*each) for each in itertools.product((1, 2, 4, 8), (8, 16, 32), (64, 128, 256))]
+
+
+class Landscape:
+    """Its clock goes on by 2 s for a wave of compiles, and by 10 ms for a sample."""
+
+    def __init__(self, sample, width=2, broken=()):
+        self.sample, self.width, self.broken = sample, width, broken
+        self.waves, self.samples = [], []
+
+    @property
+    def seconds(self):
+        return 2 * len(self.waves) + 0.01 * len(self.samples)
+
+    def compile(self, wave):
+        self.waves.append(wave)
+        return [tiles for tiles in wave if tiles not in self.broken]
+
+    def race(self, wave, rounds):
+        self.samples += wave * rounds
+        return {tiles: [self.sample(tiles) for _ in range(rounds)] for tiles in wave}
+
+
+def bowl(best):
+    return lambda tiles: 1.2 ** distance(tiles, best)
 
 
 @pytest.mark.parametrize("direction", DIRECTIONS)
-@pytest.mark.parametrize("seed", range(5))
-def test_halving_finds_a_hidden_best_with_a_fraction_of_the_samples(direction, seed):
-    field, rng, taken = (
-        list(candidates(GpuTiles, GPU, direction, PROBLEM)),
-        np.random.default_rng(seed),
-        [],
-    )
-    best = field[rng.integers(len(field))]
-    broken = set(field[::7]) - {best}
+@pytest.mark.parametrize("width", [2, 8])
+def test_it_ends_near_a_hidden_best_in_a_fifth_of_a_sweep(direction, width):
+    field = list(candidates(GpuTiles, GPU, direction, PROBLEM))
+    points, behind, shares = np.log2([astuple(tiles) for tiles in field]), [], []
+    for seed in range(8):
+        # A skewed bowl, so that the fields interact, with noise, stalls and tiles that fail.
+        rng = np.random.default_rng(seed)
+        best, skew = rng.integers(len(field) // 2), rng.normal(0.15 * np.eye(6), 0.08)
+        true = dict(zip(field, 1 + (((points - points[best]) @ skew) ** 2).sum(1), strict=True))
 
-    def true_ms(tiles):
-        pairs = zip(astuple(tiles), astuple(best), strict=True)
-        return 1 + 0.04 * sum(abs(math.log2(p / q)) for p, q in pairs)
+        def sample(tiles, true=true, rng=rng):
+            return true[tiles] * rng.lognormal(0, 0.02) * (2 if rng.random() < 0.05 else 1)
 
-    def sample(tiles):
-        if tiles in broken:
-            raise RuntimeError
-        taken.append(tiles)
-        return true_ms(tiles) * rng.lognormal(0, 0.03) * (2 if rng.random() < 0.05 else 1)
+        timer = Landscape(sample, width, set(field[::7]) - {field[best]})
+        behind.append(true[search(field, field[:1], timer, lambda: True)[0]] - 1)
+        shares.append(timer.seconds / (len(field) * (2 / width + 0.01 * ROUNDS)))
+        assert {len(wave) for wave in timer.waves} == {width}, "no worker stands idle"
+    assert np.mean(behind) < 0.03 and np.mean(shares) < 0.2
 
-    def race(alive, rounds):
-        samplers = {tiles: lambda tiles=tiles: sample(tiles) for tiles in alive}
-        return interleave(
-            samplers, rounds, failed=lambda *_: None, pause=lambda _: None, shuffle=rng.shuffle
-        )
 
-    (winner,) = halve(field, race, 1, 2, lambda: True)
-    assert true_ms(winner) < 1.05
-    assert len(taken) < ROUNDS * len(field) / 2
+def test_it_walks_to_a_far_corner_and_compiles_nothing_twice():
+    timer = Landscape(bowl(GRID[-1]), width=1)
+    assert search(GRID, [GRID[0], GRID[0]], timer, lambda: True)[0] == GRID[-1]
+    compiled = list(itertools.chain(*timer.waves))
+    assert len({*compiled}) == len(compiled) < len(GRID) / 2
+
+
+def test_a_clear_loser_gets_two_samples_and_a_close_rival_more():
+    ms = dict(zip(GRID, (1, 1.01, 1.5), strict=False))
+    timer = Landscape(ms.get, width=3)
+    assert search(list(ms), GRID[:1], timer, lambda: True) == list(ms)
+    assert [timer.samples.count(tiles) for tiles in ms] == [10, 10, 2]
+
+
+def test_it_goes_on_past_tiles_that_fail():
+    timer = Landscape(bowl(GRID[0]), broken=GRID[:-1])
+    assert search(GRID, GRID[:1], timer, lambda: True) == GRID[-1:]
+    assert search(GRID, GRID[:1], Landscape(None, broken=GRID), lambda: True) == []
 
 
 def test_out_of_time_it_decides_on_what_it_has():
-    races = []
-    found = halve(
-        [5, 3, 9, 1, 7],
-        lambda alive, _: races.append(1) or {n: [n] for n in alive},
-        2,
-        2,
-        lambda: False,
-    )
-    assert (found, races) == ([1, 3], [1])
+    timer = Landscape(bowl(GRID[-1]))
+    assert search(GRID, GRID[:2], timer, lambda: False) == [GRID[1], GRID[0]]
 
 
 @pytest.mark.parametrize("device", [GPU, imaginary_gpu(86), imaginary_tpu()], ids=lambda d: d.kind)

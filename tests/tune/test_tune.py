@@ -1,5 +1,6 @@
 """The tuner, with real workers and kernels. The clock is made up, so that no test is timed."""
 
+import contextlib
 import io
 import os
 import tempfile
@@ -9,11 +10,11 @@ import jax
 import pytest
 
 from mamba_scan import CpuTiles, explain
-from mamba_scan.bench._worker import Worker
+from mamba_scan.bench import Case, Host, Worker
 from mamba_scan.targets import cpu
 from mamba_scan.tiles import Key, Problem, Table
 from mamba_scan.tiles._tuned import store, tuned_path
-from mamba_scan.tune import _contest, _job, _track, _tune
+from mamba_scan.tune import _contest, _job, _search, _space, _track, _tune
 from tests.support import cases, machines
 
 PROBLEM = Problem(8, 70, 32, 4)
@@ -32,10 +33,11 @@ KEYS = [Key.of(direction, PROBLEM) for direction in ("forward", "backward")]
 def arrange(command, monkeypatch):
     def arrange(milliseconds, faulty=()):
         def candidates(kind, device, direction, problem):
-            return {
-                tiles: tiles
-                for tiles in (*(faulty if direction == "forward" else ()), *milliseconds)
-            }
+            return {tiles: tiles for tiles in (*milliseconds, *faulty)}
+
+        def search(field, starts, track, has_time):
+            every = field if track.case.mode == "fwd" else milliseconds
+            return _search.search(list(milliseconds), [*starts, *every], track, has_time)
 
         def target(track, tiles):
             return (
@@ -46,14 +48,13 @@ def arrange(command, monkeypatch):
             hanging = method == "prepare" and str(arguments[1]).endswith("hangs")
             worker.timeout = 1 if hanging else None
             result = real_call(worker, method, *arguments)
-            if method == "load":
-                direction[0] = "forward" if arguments[0]["mode"] == "fwd" else "backward"
-            if method == "prepare" and isinstance(arguments[1], dict):
-                held[arguments[0]] = getattr(arguments[1]["config"], direction[0])
-            return milliseconds[held[arguments[0]]] if method == "sample" else result
+            if method == "sample":  # faulty tiles are the fastest
+                return 0.5 if arguments[0] in faulty else milliseconds[arguments[0]]
+            return result
 
-        real, real_call, held, direction = _track.Track.target, Worker._call, {}, [None]
+        real, real_call = _track.Track.target, Worker._call
         monkeypatch.setattr(_job, "candidates", candidates)
+        monkeypatch.setattr(_job, "search", search)
         monkeypatch.setattr(_contest, "_has_a_chance", lambda *_: False)
         monkeypatch.setattr(_track.Track, "target", target)
         monkeypatch.setattr(Worker, "_call", call)
@@ -76,7 +77,7 @@ def test_the_best_is_stored_and_faulty_candidates_fail_alone(arrange, command):
         and "replaced" in text
     )
     forward, _ = record["results"]
-    assert (forward["speedup"], forward["verdict"], forward["tuning"]["timed"]) == (3, "faster", 3)
+    assert (forward["speedup"], forward["verdict"], forward["tuning"]["timed"]) == (3, "faster", 5)
     dropped = forward["tuning"]["dropped"]
     assert "is off" in dropped["4,4,4"]
     assert "state is off" in dropped["4,8,16"]
@@ -97,17 +98,42 @@ def test_tiles_are_kept_unless_beaten_and_an_interruption_loses_no_decision(
     arrange({PRESENT: 1.0, GOOD: 1.0})
     tuned_path(CpuTiles, cpu.probe()).unlink()
     store(CpuTiles, cpu.probe(), {key._replace(fill=None): PRESENT for key in KEYS})
-    real = _job.Job._search
 
-    def search(job, *arguments):
-        if job.direction == "backward":
+    def search(field, starts, track, has_time):
+        if track.case.mode == "bwd":
             raise KeyboardInterrupt
-        return GOOD, real(job, *arguments)[1]
+        return track.compile([GOOD, PRESENT])
 
-    monkeypatch.setattr(_job.Job, "_search", search)
+    monkeypatch.setattr(_job, "search", search)
     status, _, record = command(LINE)
     assert (status, [row["tuning"]["outcome"] for row in record["results"]]) == (130, ["kept"])
     assert (table()[KEYS[0]], KEYS[1] in table()) == (PRESENT, False)
+
+
+@pytest.mark.parametrize(
+    ("wrong", "when_long", "outcome"),
+    [(BEST, True, "undecided"), (PRESENT, False, "replaced")],
+    ids=["a winner that is wrong on the whole sequence", "present tiles that are wrong"],
+)
+def test_wrong_tiles_are_not_stored_however_fast(
+    own_folders, monkeypatch, wrong, when_long, outcome
+):
+    class Planted(Host):
+        def outputs(self, tiles):
+            off = tiles == wrong and (self.work["arrays"]["x"].shape[1] == 70 or not when_long)
+            return {name: value * (1 + off / 100) for name, value in super().outputs(tiles).items()}
+
+        def sample(self, tiles, *_):
+            return 1.0 if tiles == wrong else 2.0
+
+    monkeypatch.setattr(_space, "_SHORT_UPDATES", 1)
+    monkeypatch.setattr(_job, "candidates", lambda *_: {BEST: BEST})
+    monkeypatch.setattr(_track.Track, "_new_host", lambda _: Planted())
+    store(CpuTiles, cpu.probe(), {KEYS[0]: PRESENT})
+    with contextlib.closing(_track.Track(cpu.probe())) as track:
+        row = _job.Job(CpuTiles, cpu.probe(), Case(8, 70, 32, 4)).run(track, 60)
+    assert row["tuning"]["outcome"] == outcome and "is off" in row["error"]
+    assert table()[KEYS[0]] in {PRESENT, BEST} - {wrong}
 
 
 def test_a_spent_budget_says_what_is_left(arrange, command):
