@@ -48,15 +48,29 @@ def of_bench() -> None:
 
 
 def of_pytest(arguments: list[str]) -> None:
+    outcomes: collections.Counter[str] = collections.Counter()
     with tempfile.TemporaryDirectory() as folder:
         pytest = [sys.executable, "-m", "pytest", f"--benchmark-storage={folder}", *arguments]
-        subprocess.run([*pytest, "--benchmark-autosave"], check=True, capture_output=True)
+        if _outcome("saved", [*pytest, "--benchmark-autosave"]) != "passed":
+            sys.exit(1)
         compare = [*pytest, "--benchmark-compare", "--benchmark-compare-fail=median:10%"]
         for _ in range(10):
             for name, plugin in (("unchanged", []), ("30% slower", ["-p", __spec__.name])):
-                done = subprocess.run([*compare, *plugin], capture_output=True, text=True)
-                count = (done.stdout + done.stderr).count("has failed")
-                print(f"{name}: exit status {done.returncode}, {count} regressions", flush=True)
+                outcomes[f"{name}, {_outcome(name, [*compare, *plugin])}"] += 1
+    print(dict(outcomes))
+
+
+def _outcome(name: str, command: list[str]) -> str:
+    """A run that stops for any other reason than a regression has not caught one."""
+    start = time.monotonic()
+    done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+    regressions = done.stdout.count("has failed")
+    outcome = "failed" if regressions else "broken" if done.returncode else "passed"
+    if outcome == "broken":
+        print(done.stdout)
+    seconds = time.monotonic() - start
+    print(f"{name}: {outcome} in {seconds:.0f} s, with {regressions} regressions", flush=True)
+    return outcome
 
 
 if __name__ == "__main__":

@@ -40,7 +40,9 @@ def main(folder: str) -> None:
     os.environ["MAMBA_SCAN_TUNING_DIR"] = folder
     found = Side.of("numba").explain(CASES["forward"])
     assert found and found.device and found.config
-    store(CpuTiles, found.device, {Key.of(each, PROBLEM): BAD for each in DIRECTIONS})
+    # For every size, or the tuner would take this one for tuned, and race "xla" first.
+    keys = [Key.of(each, PROBLEM)._replace(fill=None) for each in DIRECTIONS]
+    store(CpuTiles, found.device, dict.fromkeys(keys, BAD))
 
     os.environ["NUMBA_CACHE_DIR"], start = f"{folder}/tuner", time.monotonic()
     print_record(tune([SHAPE], implementation="numba"))

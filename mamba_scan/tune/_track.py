@@ -63,11 +63,8 @@ class Track:
         """Whether these tiles, which `compile` has seen, have the stated accuracy."""
         return self._passes(tiles, lambda: self.truth.result().fault(self._outputs(tiles)))
 
-    def config(self, tiles: Tiles) -> TileConfig:
-        return self.present.with_part(direction_of(self.case), tiles)
-
     def target(self, tiles: Tiles) -> Any:
-        return {"config": self.config(tiles)}
+        return {"config": self.present.with_part(direction_of(self.case), tiles)}
 
     def _take(self, waiting: Iterator[Tiles], check: bool, index: int) -> None:
         for tiles in waiting:

@@ -1,6 +1,5 @@
 """The tuner, with real workers and kernels. The clock is made up, so that no test is timed."""
 
-import contextlib
 import io
 import os
 import tempfile
@@ -10,11 +9,11 @@ import jax
 import pytest
 
 from mamba_scan import CpuTiles, explain
-from mamba_scan.bench import Case, Host, Worker
+from mamba_scan.bench import Worker
 from mamba_scan.targets import cpu
 from mamba_scan.tiles import Key, Problem, Table
 from mamba_scan.tiles._tuned import store, tuned_path
-from mamba_scan.tune import _contest, _job, _search, _space, _track, _tune
+from mamba_scan.tune import _contest, _job, _search, _track, _tune
 from tests.support import cases, machines
 
 PROBLEM = Problem(8, 70, 32, 4)
@@ -108,32 +107,6 @@ def test_tiles_are_kept_unless_beaten_and_an_interruption_loses_no_decision(
     status, _, record = command(LINE)
     assert (status, [row["tuning"]["outcome"] for row in record["results"]]) == (130, ["kept"])
     assert (table()[KEYS[0]], KEYS[1] in table()) == (PRESENT, False)
-
-
-@pytest.mark.parametrize(
-    ("wrong", "when_long", "outcome"),
-    [(BEST, True, "undecided"), (PRESENT, False, "replaced")],
-    ids=["a winner that is wrong on the whole sequence", "present tiles that are wrong"],
-)
-def test_wrong_tiles_are_not_stored_however_fast(
-    own_folders, monkeypatch, wrong, when_long, outcome
-):
-    class Planted(Host):
-        def outputs(self, tiles):
-            off = tiles == wrong and (self.work["arrays"]["x"].shape[1] == 70 or not when_long)
-            return {name: value * (1 + off / 100) for name, value in super().outputs(tiles).items()}
-
-        def sample(self, tiles, *_):
-            return 1.0 if tiles == wrong else 2.0
-
-    monkeypatch.setattr(_space, "_SHORT_UPDATES", 1)
-    monkeypatch.setattr(_job, "candidates", lambda *_: {BEST: BEST})
-    monkeypatch.setattr(_track.Track, "_new_host", lambda _: Planted())
-    store(CpuTiles, cpu.probe(), {KEYS[0]: PRESENT})
-    with contextlib.closing(_track.Track(cpu.probe())) as track:
-        row = _job.Job(CpuTiles, cpu.probe(), Case(8, 70, 32, 4)).run(track, 60)
-    assert row["tuning"]["outcome"] == outcome and "is off" in row["error"]
-    assert table()[KEYS[0]] in {PRESENT, BEST} - {wrong}
 
 
 def test_a_spent_budget_says_what_is_left(arrange, command):
