@@ -33,12 +33,14 @@ _Job = xla_abi.struct(
 def build(plan: Plan) -> ir.Module:
     module, arenas = ir.Module(), []
 
-    def run_task(job: Int, index: Int, scratch: Int) -> None:
+    def run_tasks(job: Int, first: Int, count: Int, scratch: Int) -> None:
         arenas.append(Arena(scratch))
         record = Record(_Job, job)
-        plan.trace(_sizes(record), _buffers(plan, record), index, arenas[0])
+        sizes, buffers = _sizes(record), _buffers(plan, record)
+        for i in emit.loop(count):
+            plan.trace(sizes, buffers, first + i, arenas[0])
 
-    task = emit.define(module, "task", 3, run_task)
+    task = emit.define(module, "task", 4, run_tasks)
     task.attributes.add("noinline")
     worker = emit.define(module, "worker", 1, partial(_work, plan, task, arenas[0].size))
     task.linkage = worker.linkage = "internal"
@@ -99,8 +101,7 @@ def _work(plan: Plan, task: ir.Function, scratch_size: int, address: Int) -> Non
     first = Variable(fetch_add(job.at("next_task"), helping))
     with emit.while_loop(lambda: first.value < tasks):
         count = emit.minimum(tasks - first.value, helping)
-        for i in emit.loop(count):
-            emit.call_at(emit.address_of(task), address, first.value + i, scratch)
+        emit.call_at(emit.address_of(task), address, first.value, count, scratch)
         _finish(job, count)
         first.value = fetch_add(job.at("next_task"), helping)
     _release(job)

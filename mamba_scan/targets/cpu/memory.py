@@ -90,11 +90,13 @@ class Buffer:
                 call(name, VOID, raw, where, I32(1), _mask(lanes))
 
     def prefetch(self, *index: IntLike, width: int) -> None:
-        """Into the second-level cache. The address need not exist."""
-        for offset in range(0, width * self.itemsize, CACHE_LINE):
-            call(
-                "llvm.prefetch.p0", VOID, pointer(self.at(*index) + offset), I32(0), I32(2), I32(1)
-            )
+        """Into the second-level cache. The address need not exist.
+
+        It counts from the end, since a line at a ragged start came with the values before it.
+        """
+        for offset in range(width * self.itemsize - 1, -1, -CACHE_LINE):
+            where = pointer(self.at(*index), offset)
+            call("llvm.prefetch.p0", VOID, where, I32(0), I32(2), I32(1))
 
     def _vector(self, lanes: Lanes) -> ir.VectorType:
         return ir.VectorType(F32 if self.dtype == "float32" else I16, lanes.width)
@@ -129,18 +131,23 @@ Index = IntLike | Span | tuple[IntLike | Span, ...]
 
 
 class Scratch:
-    """An array whose elements are float32 vectors, or single values if `width` is one."""
+    """An array whose elements are float32 vectors."""
 
     def __init__(self, address: Int, shape: Sequence[int], width: int) -> None:
         self.address, self.shape, self.width = address, shape, width
 
     def __getitem__(self, index: Index) -> Floats:
-        kind = F32 if self.width == 1 else ir.VectorType(F32, self.width)
+        kind = ir.VectorType(F32, self.width)
         return Floats([builder().load(at, typ=kind, align=self._align) for at in self._rows(index)])
 
     def __setitem__(self, index: Index, value: Floats) -> None:
         for at, row in zip(self._rows(index), value.rows, strict=True):
             builder().store(row, at, align=self._align)
+
+    def as_vectors_of(self, width: int) -> "Scratch":
+        """The same memory, with neighbours on the last axis joined."""
+        *outer, last = self.shape
+        return Scratch(self.address, (*outer, last * self.width // width), width)
 
     def clear(self) -> None:
         size = emit.word(4 * self.width * math.prod(self.shape))

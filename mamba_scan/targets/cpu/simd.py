@@ -104,7 +104,8 @@ def larger_magnitude(largest: Floats, value: Floats) -> Floats:
     """max(largest, |value|), where NaN is largest of all."""
 
     def compare_bits(p: ir.Value, q: ir.Value) -> ir.Value:
-        return builder().select(builder().icmp_signed(">", bits(p), bits(q)), p, q)
+        larger = call(f"llvm.smax.v{p.type.count}i32", bits(p).type, bits(p), bits(q))
+        return builder().bitcast(larger, p.type)
 
     return lanewise(compare_bits, largest, abs(value))
 
@@ -138,6 +139,11 @@ def sum_lanes(x: Floats) -> Floats:
     while sums.type.count > len(x.rows):
         sums = add_neighbours(sums, sums, sums.type.count // 2)
     return Floats([sums])
+
+
+def repeated(x: Floats, width: int) -> Floats:
+    """Each row over and over, until it is `width` wide."""
+    return Floats([_shuffle(v, v, [lane % x.width for lane in range(width)]) for v in x.rows])
 
 
 def first_lanes(count: Int, then: Floats, otherwise: float) -> Floats:

@@ -26,11 +26,11 @@ def plans(arrays, **options):
     return [call.args[0] for call in spy.call_args_list]
 
 
-@pytest.mark.parametrize("tiles", [(1, 4, 4), (8, 8, 1024), (4, 64, 64)], ids=str)
+@pytest.mark.parametrize("tiles", [(1, 1, 1), (2, 2, 4), (8, 8, 1024), (4, 64, 64)], ids=str)
 def test_any_tiles_are_right(tiles):
     config = TileConfig("numba", CpuTiles(*tiles), CpuTiles(*tiles))
     cases.assert_conforms(
-        cases.draw((2, 70, 150, 24), cases.EVERYTHING, groups=(2, 1)), config=config
+        cases.draw((2, 70, 150, 27), cases.EVERYTHING, groups=(2, 1)), config=config
     )
 
 
@@ -61,7 +61,8 @@ def test_each_instruction_set_gets_its_own_vectors(target, lanes, multiply_add):
     for plan in plans(cases.draw((1, 3, 64, 16), dtype="float16"), config=config):
         module = handler.build(dataclasses.replace(plan, lanes=lanes))
         assembly = target.target().emit_assembly(target.optimise(module))
-        assert len(re.findall(multiply_add, assembly)) >= 40
+        # Two polynomials of five terms on two vectors, and the recurrence on four.
+        assert len(re.findall(multiply_add, assembly)) >= 2 * 5 * 2 + 2 * 4
         assert not re.search(r"__(extend|trunc|gnu_)", assembly), "calls a library for float16"
 
 

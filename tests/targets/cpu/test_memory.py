@@ -53,7 +53,9 @@ def call_directly(plan, sizes, memory):
     linker = llvm.create_lljit_compiler(host.target(), use_jit_link=True)
     linked = contents.export_symbol(handler.ENTRY).link(linker, "guarded")
 
-    frame, outputs = xla_abi.CallFrame(), {}
+    no_pool = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(lambda _: 0)
+    api = xla_abi.Api(ThreadPool_NumThreads=ctypes.cast(no_pool, ctypes.c_void_p).value)
+    frame, outputs = xla_abi.CallFrame(api=memory.address(api)), {}
     for side, buffers in ("args", plan.inputs), ("rets", plan.outputs):
         addresses = []
         for name, dtype in buffers:
@@ -84,6 +86,15 @@ def test_ragged_sizes_between_guard_pages(length, dtype, reverse):
                 for at_end in (False, True):
                     outputs = call_directly(plan, Sizes(2, steps, 6 * width), Guarded(at_end))
                     assert not [name for name, data in outputs.items() if b"\xff" * 4 in data.raw]
+
+
+@pytest.mark.parametrize("channels", [1, 2])
+def test_narrow_strips_between_guard_pages(channels):
+    for plan in plans(cases.draw((2, 33, channels, 5), cases.EVERYTHING)):
+        for steps in (1, 31, 65):
+            for at_end in (False, True):
+                outputs = call_directly(plan, Sizes(2, steps, channels), Guarded(at_end))
+                assert not [name for name, data in outputs.items() if b"\xff" * 4 in data.raw]
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from mamba_scan._rounding import ceil_div
 from mamba_scan.ops.conv.cpu.tiles import ConvCpuTiles
 from mamba_scan.ops.conv.operands import Mode
 from mamba_scan.ops.conv.operator import CONV
@@ -24,7 +25,7 @@ class Plan(plan.Plan):
     lanes: int
 
     def blocks(self, sizes: Sizes[N]) -> N:
-        return (sizes.channels + (self.tiles.task_channels - 1)) // self.tiles.task_channels
+        return ceil_div(sizes.channels, self.tiles.task_channels)
 
     def tasks(self, sizes: Sizes[N]) -> N:
         return sizes.batch * self.blocks(sizes)

@@ -6,6 +6,7 @@ No entry of a pool is named in two rows, so a task has its part of each entry to
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+from mamba_scan._rounding import ceil_div
 from mamba_scan.ops.conv.cpu.plan import Plan
 from mamba_scan.targets.cpu.emit import Int, IntLike, Variable, either, loop, minimum
 from mamba_scan.targets.cpu.functions import exp2, unpaced
@@ -34,7 +35,7 @@ class Task:
         self.plan, self.length, self.buffers, self.arena = plan, sizes.length, buffers, arena
         self.row, self.kept = index // plan.blocks(sizes), plan.taps - 1
         blocks, size = plan.blocks(sizes), plan.tiles.channels
-        vectors = (sizes.channels + (size - 1)) // size
+        vectors = ceil_div(sizes.channels, size)
         self.first, end = (vectors * (index % blocks + i) // blocks * size for i in (0, 1))
         self.width = minimum(end, sizes.channels) - self.first
         self.zeros, self.oldest = Floats.zeros(plan.tiles.channels), Variable(Int(0))
@@ -54,7 +55,7 @@ class Task:
 
     def strips(self) -> Iterator[Strip]:
         size = self.plan.tiles.channels
-        for number in loop((self.width + (size - 1)) // size):
+        for number in loop(ceil_div(self.width, size)):
             valid = self.width - number * size if self.plan.ragged else None
             yield Strip(number, Lanes(self.first + number * size, size, valid))
 

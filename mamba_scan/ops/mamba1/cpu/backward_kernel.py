@@ -4,10 +4,11 @@ Chunks are taken last first. A few states at a time replay the chunk from its ch
 tape, and their gradient `g` then walks back along that tape.
 """
 
+from mamba_scan.ops.mamba1.cpu.decays import Decays
 from mamba_scan.ops.mamba1.cpu.task import Chunk, Strip, Task, state_lanes
 from mamba_scan.ops.mamba1.operands import CHUNK
 from mamba_scan.targets.cpu.emit import Variable, countdown, either, loop
-from mamba_scan.targets.cpu.functions import MODERATE, sigmoid
+from mamba_scan.targets.cpu.functions import sigmoid
 from mamba_scan.targets.cpu.memory import Scratch, Span
 from mamba_scan.targets.cpu.simd import (
     Floats,
@@ -21,15 +22,10 @@ from mamba_scan.targets.numerics import LN_2
 
 
 def backward_kernel(task: Task) -> None:
-    rates, steepest = task.load_rates()
-    carries = task.load_states("grad_final_state")
-    entering, sums, steps = (
-        task.arena.array(task.plan.states, width=task.width),
-        _Sums(task),
-        _Steps(task),
-    )
-    taped = Span(0, task.plan.pass_states)
-    decays, remains = (task.arena.array(CHUNK, taped.size, width=task.width) for _ in range(2))
+    decays, carries = Decays(task), task.load_states("grad_final_state")
+    sums, steps = _Sums(task), _Steps(task)
+    entering = task.arena.array(task.plan.states, width=task.width)
+    remains = task.arena.array(CHUNK, task.plan.tiles.states, width=task.width)
 
     for chunk in task.chunks():
         b, c = chunk.load_projection("b"), chunk.load_projection("c")
@@ -38,33 +34,33 @@ def backward_kernel(task: Task) -> None:
             _load_entering(entering, chunk, strip)
             longest = steps.load(chunk, strip)
 
-            for moderate in either((longest * steepest[strip.index]).all_below(MODERATE)):
-                for held in task.passes():
-                    strip.prefetch_next(chunk, held)
-                    rate, h = rates[strip.index, held], Variable(entering[held])
-                    for t in loop(chunk.steps):
-                        chunk.enter(t, h, strip, held)
-                        decays[t, taped] = decay = task.decay(steps.dt[t], rate, moderate)
-                        remains[t, taped] = remain = decay * h.value
-                        h.value = fma(b[t, held], steps.drive[t], remain)
-                        sums.dc[held, t] = fold_lanes(h.value, steps.dy[t], sums.dc[held, t])
-                        if task.has("z"):
-                            steps.y[t] = sum_rows(h.value, c[t, held], steps.y[t])
+            for held in task.passes():
+                strip.prefetch_next(chunk, held)
+                decays.compute(steps.dt, longest, chunk, strip, held)
+                h, taped = Variable(entering[held]), Span(0, held.size)
+                for t in loop(chunk.steps):
+                    chunk.enter(t, h, strip, held)
+                    remains[t, taped] = remain = decays.at(t, held) * h.value
+                    h.value = fma(b[t, held], steps.drive[t], remain)
+                    sums.dc[held, t] = fold_lanes(h.value, steps.dy[t], sums.dc[held, t])
+                    if task.has("z"):
+                        steps.y[t] = sum_rows(h.value, c[t, held], steps.y[t])
 
-                    g, da = Variable(carries[strip.index, held]), Variable(task.zeros(held.size))
-                    for t in countdown(chunk.steps):
-                        for entry in chunk.entry("stores", t):
-                            g.value = strip.read_entry("grad_pool", entry, held)
-                        dh = fma(c[t, held], steps.dy[t], g.value)
-                        sums.db[held, t] = fold_lanes(dh, steps.drive[t], sums.db[held, t])
-                        steps.ddrive[t] = sum_rows(dh, b[t, held], steps.ddrive[t])
-                        dexponent = dh * remains[t, taped]
-                        da.value = fma(dexponent, steps.dt[t], da.value)
-                        steps.ddt[t] = sum_rows(dexponent, rate, steps.ddt[t])
-                        g.value = dh * decays[t, taped]
-                        chunk.leave(t, g, strip, held)
-                    carries[strip.index, held] = g.value
-                    sums.da[strip.index, held] += da.value
+                g, da = Variable(carries[strip.index, held]), Variable(task.zeros(held.size))
+                half_rate = decays.half_rates[strip.index, held]
+                for t in countdown(chunk.steps):
+                    for entry in chunk.entry("stores", t):
+                        g.value = strip.read_entry("grad_pool", entry, held)
+                    dh = fma(c[t, held], steps.dy[t], g.value)
+                    sums.db[held, t] = fold_lanes(dh, steps.drive[t], sums.db[held, t])
+                    steps.ddrive[t] = sum_rows(dh, b[t, held], steps.ddrive[t])
+                    dexponent = dh * remains[t, taped]
+                    da.value = fma(dexponent, steps.dt[t], da.value)
+                    steps.ddt[t] = sum_rows(dexponent, half_rate, steps.ddt[t])
+                    g.value = dh * decays.at(t, held)
+                    chunk.leave(t, g, strip, held)
+                carries[strip.index, held] = g.value
+                sums.da[strip.index, held] += da.value
 
             steps.store(chunk, strip, sums)
         sums.store_projections(chunk)

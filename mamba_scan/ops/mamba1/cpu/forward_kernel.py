@@ -4,15 +4,14 @@ Each strip of each chunk is read once into scratch. Then a few states at a time 
 while they walk through it, adding their part to `y`.
 """
 
+from mamba_scan.ops.mamba1.cpu.decays import Decays
 from mamba_scan.ops.mamba1.cpu.task import Task
-from mamba_scan.targets.cpu.emit import Variable, either, loop, when
-from mamba_scan.targets.cpu.functions import MODERATE
+from mamba_scan.targets.cpu.emit import Variable, loop, when
 from mamba_scan.targets.cpu.simd import fma, larger_magnitude, sum_rows
 
 
 def forward_kernel(task: Task) -> None:
-    rates, steepest = task.load_rates()
-    states = task.load_states("initial_state")
+    decays, states = Decays(task), task.load_states("initial_state")
     dts, drives, ys = task.per_step(), task.per_step(), task.per_step()
 
     for chunk in task.chunks():
@@ -31,18 +30,17 @@ def forward_kernel(task: Task) -> None:
                 ys[t] = strip.skip(x)
                 longest.value = larger_magnitude(longest.value, dt)
 
-            for moderate in either((longest.value * steepest[strip.index]).all_below(MODERATE)):
-                for held in task.passes():
-                    strip.prefetch_next(chunk, held)
-                    rate, h = rates[strip.index, held], Variable(states[strip.index, held])
-                    for t in loop(chunk.steps):
-                        chunk.enter(t, h, strip, held)
-                        decay = task.decay(dts[t], rate, moderate)
-                        h.value = fma(decay, h.value, b[t, held] * drives[t])
-                        ys[t] = sum_rows(h.value, c[t, held], ys[t])
-                        for entry in chunk.entry("stores", t):
-                            strip.write_entry("pool", h.value, entry, held)
-                    states[strip.index, held] = h.value
+            for held in task.passes():
+                strip.prefetch_next(chunk, held)
+                decays.compute(dts, longest.value, chunk, strip, held)
+                h = Variable(states[strip.index, held])
+                for t in loop(chunk.steps):
+                    chunk.enter(t, h, strip, held)
+                    h.value = fma(decays.at(t, held), h.value, b[t, held] * drives[t])
+                    ys[t] = sum_rows(h.value, c[t, held], ys[t])
+                    for entry in chunk.entry("stores", t):
+                        strip.write_entry("pool", h.value, entry, held)
+                states[strip.index, held] = h.value
 
             for t in loop(chunk.steps):
                 strip.write_y(ys[t], chunk.step(t))

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from mamba_scan._rounding import ceil_div
 from mamba_scan.ops.mamba1.cpu.tiles import CpuTiles
 from mamba_scan.ops.mamba1.operands import CHUNK, Mode
 from mamba_scan.ops.mamba1.operator import MAMBA1
@@ -11,6 +12,7 @@ from mamba_scan.targets.cpu.emit import Int
 from mamba_scan.targets.cpu.plan import N, Sizes
 
 _UPDATES_PER_READ = 2  # reading and writing one step of one channel takes about as long as these
+_UPDATES_PER_TASK = 64  # and so does starting a task
 
 
 @dataclass(frozen=True)
@@ -32,13 +34,9 @@ class Plan(plan.Plan):
     def bands(self) -> int:
         return math.lcm(self.b_groups, self.c_groups)
 
-    @property
-    def pass_states(self) -> int:
-        return math.gcd(self.states, self.tiles.states)
-
     def blocks_per_band(self, sizes: Sizes[N]) -> N:
         block = self.tiles.task_channels
-        return (sizes.channels // self.bands + (block - 1)) // block
+        return ceil_div(sizes.channels // self.bands, block)
 
     def tasks(self, sizes: Sizes[N]) -> N:
         return sizes.batch * self.bands * self.blocks_per_band(sizes)
@@ -49,7 +47,10 @@ class Plan(plan.Plan):
         return length_fits & (sizes.channels % whole).equals(0)
 
     def cost(self, sizes: Sizes[Int]) -> Int:
-        return sizes.batch * sizes.length * sizes.channels * (self.states + _UPDATES_PER_READ)
+        strips = self.bands * ceil_div(sizes.channels // self.bands, self.tiles.channels)
+        per_step = strips * max(self.tiles.channels, self.lanes) * (self.states + _UPDATES_PER_READ)
+        updates = sizes.batch * sizes.length * per_step + self.tasks(sizes) * _UPDATES_PER_TASK
+        return updates * (2 if self.name == "backward" else 1)
 
     def shape(self, name: str, sizes: Sizes[N]) -> list[N | int]:
         if name in ("grad_b", "grad_c"):  # partial sums, one for each task

@@ -11,11 +11,10 @@ from mamba_scan._rounding import ceil_div
 from mamba_scan.ops.mamba1.cpu.plan import Plan
 from mamba_scan.ops.mamba1.operands import CHUNK
 from mamba_scan.targets.cpu.emit import Int, IntLike, Variable, countdown, loop, minimum, when
-from mamba_scan.targets.cpu.functions import exp2, finite, sigmoid, softplus_and_sigmoid, unpaced
+from mamba_scan.targets.cpu.functions import sigmoid, softplus_and_sigmoid
 from mamba_scan.targets.cpu.memory import CACHE_LINE, Arena, Buffer, Lanes, Scratch, Span
 from mamba_scan.targets.cpu.plan import Sizes
-from mamba_scan.targets.cpu.simd import AVX2_LANES, Floats, larger_magnitude, lockstep
-from mamba_scan.targets.numerics import LOG2_E
+from mamba_scan.targets.cpu.simd import Floats
 
 
 class Task:
@@ -50,39 +49,23 @@ class Task:
         return self.arena.array(self.max_strips, self.plan.states, width=self.width)
 
     def strips(self) -> Iterator["Strip"]:
-        count = (self.channels + (self.width - 1)) // self.width
+        count = ceil_div(self.channels, self.width)
         return (Strip(self, index, count) for index in loop(count))
 
     def chunks(self) -> Iterator["Chunk"]:
         """In the order that this kernel visits them."""
-        count = (self.sizes.length + (CHUNK - 1)) // CHUNK
+        count = ceil_div(self.sizes.length, CHUNK)
         order = loop if self.plan.name == "forward" else countdown
         return (Chunk(self, index) for index in order(count))
 
     def passes(self) -> Iterator[Span]:
         """The states that share the registers for one walk through a chunk."""
-        size = self.plan.pass_states
-        return (Span(first, size) for first in loop(self.plan.states, size))
-
-    def decay(self, dt: Floats, half_rate: Floats, moderate: bool) -> Floats:
-        """Where that cannot overflow, the rate is doubled, once for all steps."""
-        exponent = dt * (half_rate * 2.0) if moderate else dt * half_rate * 2.0
-        avx2 = self.plan.lanes == AVX2_LANES <= self.width
-        return exp2(exponent, moderate, lockstep if avx2 else unpaced)
-
-    def load_rates(self) -> tuple[Scratch, Scratch]:
-        """Half of `a` for base-two exponentials, and each channel's largest whole magnitude.
-
-        The whole of an `a` near the end of float32's range would overflow.
-        """
-        rates, steepest = self.per_state(), self.per_strip()
-        for strip in self.strips():
-            largest = Variable(self.zeros())
-            for s in loop(self.plan.states):
-                rates[strip.index, s] = rate = finite(strip.read("a", s)) * (LOG2_E / 2)
-                largest.value = larger_magnitude(largest.value, rate)
-            steepest[strip.index] = largest.value * 2.0
-        return rates, steepest
+        size, states = self.plan.tiles.states, self.plan.states
+        whole = states - states % size
+        for first in loop(whole, size) if whole else ():
+            yield Span(first, size)
+        if whole < states:
+            yield Span(whole, states - whole)
 
     def load_states(self, name: str) -> Scratch:
         states = self.per_state()
@@ -224,12 +207,19 @@ class Strip:
     def prefetch_next(self, chunk: Chunk, states: Span) -> None:
         """Fetches a share of the next strip's rows. Hardware prefetchers miss such long strides."""
         task, plan = self.task, self.task.plan
-        share = ceil_div(CHUNK, plan.states // plan.pass_states)
-        first = states.first // states.size * share
-        onward = self.is_last.select(CHUNK if plan.name == "forward" else -CHUNK, 0)
+        if 4 * plan.tiles.task_channels < CACHE_LINE:  # then the strides are short
+            return
+        share = ceil_div(CHUNK, ceil_div(plan.states, plan.tiles.states))
+        first = states.first // plan.tiles.states * share
+        later = 1 if (plan.name == "forward") != plan.mode.reverse else -1
+        chunks_on = self.is_last.select(later, 0)
         channel = self.is_last.select(task.first_channel, self.lanes.first + task.width)
         for t in loop(minimum(chunk.steps - first, share)):
-            time = chunk.time(onward + first + t)
+            time = chunk.time(first + t) + chunks_on * CHUNK
             for name in ("x", "delta", "z", "y", "grad_y", "grad_x", "grad_delta", "grad_z"):
                 if task.has(name):
                     task.buffers[name].prefetch(task.row, time, channel, width=task.width)
+        if task.has("checkpoints"):
+            for s in range(states.size):
+                at = task.row, chunk.checkpoint + chunks_on, states.first + s, channel
+                task.buffers["checkpoints"].prefetch(*at, width=task.width)

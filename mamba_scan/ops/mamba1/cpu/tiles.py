@@ -10,6 +10,7 @@ from mamba_scan.targets.cpu import LANES
 from mamba_scan.tiles import Device, Problem, Tiles
 
 _TASKS_PER_CORE = 4
+_CHAINS = 4  # states that a narrow strip advances together, so that none waits on itself
 _FEWEST_SUMMED = 32  # channels that db and dc are summed over; or the sums outgrow the inputs
 
 
@@ -21,7 +22,7 @@ class CpuTiles(Tiles):
     implementation: ClassVar[str] = "numba"
 
     states: int
-    """States held in registers at once. If this does not divide S, a smaller power of two does."""
+    """States held in registers at once."""
     channels: int
     """Channels held in registers at once."""
     task_channels: int
@@ -29,7 +30,7 @@ class CpuTiles(Tiles):
 
     def __post_init__(self) -> None:
         self.check_power_of_two("states", 1, 8)
-        self.check_power_of_two("channels", 4, 64)
+        self.check_power_of_two("channels", 1, 64)
         self.check_power_of_two("task_channels", self.channels, 4096)
 
     @classmethod
@@ -56,11 +57,11 @@ class CpuTiles(Tiles):
 
     def fit(self, device: Device, direction: str, problem: Problem) -> Self:
         width = power_of_two_from(problem.band_width)
-        channels = min(self.channels, max(width, 4))
-        states = min(self.states * self.channels // channels, 8)  # to keep the registers as full
+        channels = min(self.channels, width)
+        states = max(self.states, min(self.states * self.channels // channels, _CHAINS))
         # A single step streams through the state, which goes fastest in long runs.
         single_step = problem.length == 1 and direction == "forward"
-        task = min(4096 if single_step else self.task_channels, max(width, channels))
+        task = min(4096 if single_step else self.task_channels, width)
         narrowest = channels if direction == "forward" else max(channels, _FEWEST_SUMMED)
         while task > narrowest and problem.blocks(task) < _TASKS_PER_CORE * device.cores:
             task //= 2

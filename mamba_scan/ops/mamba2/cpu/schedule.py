@@ -6,6 +6,7 @@ ever holds two documents, or anything masked, and a NaN cannot cross.
 
 from collections.abc import Iterator
 
+from mamba_scan._rounding import ceil_div
 from mamba_scan.ops.mamba2.cpu.matrices import Matrix
 from mamba_scan.ops.mamba2.cpu.task import Head, Task
 from mamba_scan.ops.mamba2.operands import CHUNK
@@ -29,7 +30,7 @@ class _Integers:
 
 
 def stretch_count(task: Task) -> Int:
-    return (task.sizes.length + (CHUNK - 1)) // CHUNK
+    return ceil_div(task.sizes.length, CHUNK)
 
 
 class Stretch:

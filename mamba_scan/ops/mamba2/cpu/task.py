@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from mamba_scan._rounding import ceil_div
 from mamba_scan.ops.mamba2.cpu.matrices import Matrix, row_spans, strips
 from mamba_scan.ops.mamba2.cpu.tiles import Mamba2CpuTiles
 from mamba_scan.targets.cpu.emit import Int, IntLike, loop
@@ -35,7 +36,7 @@ class Fixed(NamedTuple):
         return max(self.tiles.task_channels // self.head_size, 1)
 
     def tasks_per_row(self, sizes: Sizes[N]) -> N:
-        per_band = (sizes.channels // self.bands + (self.task_heads - 1)) // self.task_heads
+        per_band = ceil_div(sizes.channels // self.bands, self.task_heads)
         return per_band * self.bands
 
 
