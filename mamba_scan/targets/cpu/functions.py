@@ -1,6 +1,6 @@
 """The exponential, softplus and sigmoid of vectors, to float32 accuracy."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from llvmlite import ir
 
@@ -26,27 +26,19 @@ MODERATE = 125.0
 """Below this magnitude, a power of two neither overflows nor underflows."""
 
 
-Pace = Callable[[Floats], Floats]
-"""Is given each intermediate result, and returns the same values."""
-
-
-def unpaced(x: Floats) -> Floats:
-    return x
-
-
-def exp2(z: Floats, moderate: bool = False, pace: Pace = unpaced) -> Floats:
+def exp2(z: Floats, moderate: bool = False) -> Floats:
     """2**z. Knowing that |z| < MODERATE saves three instructions, and gives the same bits."""
     b = builder()
     if not moderate:
         z = clipped(z, -127.0, 128.0)
-    rounded = pace(z + ROUNDER)
+    rounded = z + ROUNDER
     fraction = z - (rounded - ROUNDER)
 
     def scale(value: ir.Value, whole: ir.Value) -> ir.Value:
         exponent = b.shl(bits(whole), integers(whole, MANTISSA_BITS))
         return b.bitcast(b.add(bits(value), exponent), value.type)
 
-    power = lanewise(scale, _polynomial(EXP2, fraction, pace), rounded)
+    power = lanewise(scale, _polynomial(EXP2, fraction), rounded)
     return power if moderate else fma(z, 0.0, power)  # adding to its bits may have lost a NaN
 
 
@@ -71,8 +63,8 @@ def sigmoid(x: Floats) -> Floats:
     return softplus_and_sigmoid(x)[1]
 
 
-def _polynomial(coefficients: Sequence[float], x: Floats, pace: Pace = unpaced) -> Floats:
-    total = pace(fma(coefficients[-1], x, coefficients[-2]))
+def _polynomial(coefficients: Sequence[float], x: Floats) -> Floats:
+    total = fma(coefficients[-1], x, coefficients[-2])
     for coefficient in coefficients[-3::-1]:
-        total = pace(fma(total, x, coefficient))
+        total = fma(total, x, coefficient)
     return total

@@ -7,7 +7,6 @@ from llvmlite import ir
 from mamba_scan.targets.cpu.emit import I1, I32, Int, builder, call
 
 F32 = ir.FloatType()
-AVX2_LANES = 8
 
 
 def _arithmetic(instruction: str, reflected: bool = False) -> Callable[..., "Floats"]:
@@ -167,28 +166,6 @@ def transposed(square: Floats) -> Floats:
             pair = rows[row], rows[row + bit]
             rows[row], rows[row + bit] = _shuffle(*pair, low), _shuffle(*pair, high)
     return Floats(rows)
-
-
-def lockstep(x: Floats) -> Floats:
-    """`x`, with four AVX2 registers of it at a time finished before anything uses one of them.
-
-    Short of registers, LLVM would finish one chain of multiply-adds before it starts the next, and
-    the processor would wait on each link. This emits no instruction.
-    """
-    starts = range(0, x.width, AVX2_LANES)
-    held = [_shuffle(row, row, range(i, i + AVX2_LANES)) for row in x.rows for i in starts]
-    for first in range(0, len(held), 4):
-        group = held[first : first + 4]
-        types, count = [value.type for value in group], len(group)
-        if count > 1:
-            kind = ir.FunctionType(ir.LiteralStructType(types), types)
-            in_place = ",".join(["=x"] * count + list(map(str, range(count))))
-            tied = builder().asm(kind, "", in_place, group, side_effect=False)
-            held[first : first + 4] = [builder().extract_value(tied, i) for i in range(count)]
-    while len(held) > len(x.rows):
-        both = range(2 * held[0].type.count)
-        held = [_shuffle(held[i], held[i + 1], both) for i in range(0, len(held), 2)]
-    return Floats(held)
 
 
 def _shuffle(p: ir.Value, q: ir.Value, lanes: Sequence[int]) -> ir.Value:

@@ -13,7 +13,6 @@ from mamba_scan.ops.conv.cpu.task import Task
 from mamba_scan.ops.conv.cpu.tiles import ConvCpuTiles
 from mamba_scan.ops.conv.operands import WEIGHTS, Mode, Operands, state_type
 from mamba_scan.ops.conv.operator import CONV
-from mamba_scan.targets.cpu import LANES, machine
 from mamba_scan.targets.cpu.emit import Int
 from mamba_scan.targets.cpu.launch import buffers, launch
 from mamba_scan.targets.cpu.memory import Arena, Buffer
@@ -58,6 +57,5 @@ def _run(
         tiles=tiles,
         taps=v.taps,
         ragged=v.x.shape[2] % tiles.channels != 0,
-        lanes=LANES[machine.host().family],
     )
     return launch(plan, inputs, outputs, {"final_state": "initial_state"} if mode.step else None)

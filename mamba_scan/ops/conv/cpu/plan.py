@@ -22,7 +22,6 @@ class Plan(plan.Plan):
     taps: int
     ragged: bool
     """Whether the channels end inside a vector."""
-    lanes: int
 
     def blocks(self, sizes: Sizes[N]) -> N:
         return ceil_div(sizes.channels, self.tiles.task_channels)

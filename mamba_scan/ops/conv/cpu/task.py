@@ -9,10 +9,10 @@ from typing import NamedTuple
 from mamba_scan._rounding import ceil_div
 from mamba_scan.ops.conv.cpu.plan import Plan
 from mamba_scan.targets.cpu.emit import Int, IntLike, Variable, either, loop, minimum
-from mamba_scan.targets.cpu.functions import exp2, unpaced
+from mamba_scan.targets.cpu.functions import exp2
 from mamba_scan.targets.cpu.memory import Arena, Buffer, Lanes, Scratch
 from mamba_scan.targets.cpu.plan import Sizes
-from mamba_scan.targets.cpu.simd import AVX2_LANES, Floats, fma, lockstep
+from mamba_scan.targets.cpu.simd import Floats, fma
 from mamba_scan.targets.numerics import LOG2_E
 
 _MOST_UNROLLED = 8  # taps
@@ -112,8 +112,7 @@ class Task:
 
     def damping(self, total: Floats) -> Floats:
         """1 + exp(-total), by which SiLU divides."""
-        in_step = self.plan.lanes == AVX2_LANES <= total.width
-        return 1.0 + exp2(total * -LOG2_E, pace=lockstep if in_step else unpaced)
+        return 1.0 + exp2(total * -LOG2_E)
 
     def clear(self, name: str, time: Int) -> None:
         for strip in self.strips():

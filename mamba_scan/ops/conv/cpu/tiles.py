@@ -33,8 +33,8 @@ class ConvCpuTiles(Tiles):
     def by_rule(cls, device: Device, direction: str, problem: Problem) -> Self:
         # Wide tasks read long runs of memory, but their windows must stay in the cache.
         room = 4096 // power_of_two_from(problem.states)
-        vectors = 8 if direction == "forward" else 4
-        return cls(min(vectors * LANES[device.family], 64), max(room, _SHORTEST_RUN))
+        vectors = 2 if direction == "forward" else 4
+        return cls(vectors * LANES[device.family], max(room, _SHORTEST_RUN))
 
     @classmethod
     def candidates(
