@@ -13,6 +13,7 @@ from mamba_scan.tune._space import distance
 Move = tuple[int, int]
 """The index of a field, and 1 for larger or -1 for smaller."""
 
+_TIE = 0.99  # times the leader's time; a smaller gain is not worth the compiles that would follow
 _LOST = 1.1  # times the leader's time; a move that does worse is not tried from other tiles
 _DETOURS = 2  # past tiles that failed, for each move
 _SLACK = 0.25  # behind the best, over the number of samples so far, before tiles drop out
@@ -52,6 +53,8 @@ def search(
         wave = wave[: timer.width]
         tried.update(wave)
         times = _times(timer, ranking[:1] + timer.compile(wave))
+        if leader in times:
+            times[leader] *= _TIE
         others = [each for each in ranking[1:] if each not in times]
         ranking = sorted(times, key=times.__getitem__) + others
         for move, tiles in steps.items():
