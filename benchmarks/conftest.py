@@ -15,6 +15,12 @@ from mamba_scan.targets import TARGETS, running_on
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # the saved code needs room too
 
 _UNCHECKED = Truth({}, {}, {})
+_MAX_TIME = 0.2  # seconds a benchmark; the plugin's 1 would be half of a run
+
+
+def pytest_itemcollected(item: pytest.Item) -> None:
+    if "--benchmark-max-time" not in str(item.config.invocation_params.args):
+        item.add_marker(pytest.mark.benchmark(max_time=_MAX_TIME))
 
 
 @pytest.fixture(autouse=True, scope="session")

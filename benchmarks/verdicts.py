@@ -4,6 +4,7 @@ python -m benchmarks.verdicts
     In `bench`, one side meets itself 100 times, and 100 times a copy that takes 15% longer.
 python -m benchmarks.verdicts pytest [ARGUMENT...]
     One run is saved. Then 10 runs of the same code, and 10 that take 30% longer, are held to 10%.
+    The arguments go to pytest: `-k` makes the 21 runs shorter.
 """
 
 import collections
