@@ -18,7 +18,16 @@ from mamba_scan.ops.mamba2.cpu.products import (
 from mamba_scan.ops.mamba2.cpu.schedule import Chunk, Stretch, stretch_count
 from mamba_scan.ops.mamba2.cpu.task import Head, Task
 from mamba_scan.ops.mamba2.operands import CHUNK
-from mamba_scan.targets.cpu.emit import Int, Variable, countdown, either, loop, when, while_loop
+from mamba_scan.targets.cpu.emit import (
+    Int,
+    IntLike,
+    Variable,
+    countdown,
+    either,
+    loop,
+    when,
+    while_loop,
+)
 from mamba_scan.targets.cpu.functions import sigmoid
 from mamba_scan.targets.cpu.memory import Lanes
 from mamba_scan.targets.cpu.simd import Floats, first_lanes, fma, sum_lanes, sum_rows
@@ -153,18 +162,29 @@ def _retreat(
     x_by_channel, dy_by_channel = (by_column(chunk, w, task.head_size) for w in (x, dy))
 
     seen = _project(
-        chunk, state, dy_by_channel, decays.entering, shared.c_by_state, shared.dc_by_state
+        chunk,
+        (state, dy_by_channel, chunk.unless_fresh(task.head_size)),
+        decays.entering,
+        shared.c_by_state,
+        shared.dc_by_state,
     )
-    stored = _project(chunk, g, x_by_channel, decays.drive, shared.b_by_state, shared.db_by_state)
+    stored = _project(
+        chunk,
+        (g, x_by_channel, chunk.unless_final(task.head_size)),
+        decays.drive,
+        shared.b_by_state,
+        shared.db_by_state,
+    )
     _store_dx(chunk, head, decays, shared.b, g, x, dy, dd)
 
     kept, weighted = Variable(Floats.zeros(task.tiles.channels)), scaled(chunk, dy, decays.entering)
+    terms = chunk.unless_fresh(chunk.steps)
     for rows in task.spans(task.states):
         prefetch_next(chunk, head, rows)
         for lanes in head.strips():
             before = g[rows, lanes] * decays.across
             kept.value += sum_rows(before, state[rows, lanes], Floats.zeros(lanes.width))
-            g[rows, lanes] = product(shared.c.T, rows, weighted, lanes, chunk.steps, onto=before)
+            g[rows, lanes] = product(shared.c.T, rows, weighted, lanes, terms, onto=before)
 
     agreement = pairwise(chunk, dy, x_by_channel, task.head_size)
     _store_scalars(chunk, head, decays, shared, agreement, seen, stored, sum_lanes(kept.value))
@@ -186,16 +206,20 @@ def _through_gate(chunk: Chunk, head: Head, y: Matrix, x: Matrix, dy: Matrix) ->
 
 
 def _project(
-    chunk: Chunk, state: Matrix, values: Matrix, scale: Matrix, partner: Matrix, total: Matrix
+    chunk: Chunk,
+    factors: tuple[Matrix, Matrix, IntLike],
+    scale: Matrix,
+    partner: Matrix,
+    total: Matrix,
 ) -> Matrix:
     """With q = state @ values, adds q * scale to `total`, and returns each step's q . partner."""
-    task = chunk.task
+    task, (state, values, terms) = chunk.task, factors
     dots = task.matrix(task.tiles.steps)
     for lanes in task.strips(chunk.steps):
         dots[lanes] = Floats.zeros(lanes.width)
     for rows in task.spans(task.states):
         for lanes in task.strips(chunk.steps):
-            q = product(state, rows, values, lanes, task.head_size)
+            q = product(state, rows, values, lanes, terms)
             total[rows, lanes] = fma(q, scale[lanes], total[rows, lanes])
             dots[lanes] = sum_rows(q, partner[rows, lanes], dots[lanes])
     return dots
@@ -212,10 +236,10 @@ def _store_dx(
     dd: Matrix,
 ) -> None:
     task = chunk.task
-    dx = task.matrix(task.tiles.steps, task.head_size)
+    dx, terms = task.matrix(task.tiles.steps, task.head_size), chunk.unless_final(task.states)
     for lanes in head.strips():
         for rows in task.spans(chunk.steps):
-            stored = product(b, rows, g, lanes, task.states) * decays.drive[rows]
+            stored = product(b, rows, g, lanes, terms) * decays.drive[rows]
             dx[rows, lanes] = product(
                 decays.mixing.T, rows, dy, lanes, chunk.steps, rows.first, stored
             )

@@ -7,7 +7,7 @@ state' = across state                +  sum over i of b[i] leaving[i] dt[i] x[i]
 from mamba_scan.ops.mamba2.cpu.matrices import Matrix, product, transpose
 from mamba_scan.ops.mamba2.cpu.schedule import Chunk
 from mamba_scan.ops.mamba2.cpu.task import Head
-from mamba_scan.targets.cpu.emit import IntLike, Variable, loop, minimum
+from mamba_scan.targets.cpu.emit import Variable, loop, minimum
 from mamba_scan.targets.cpu.functions import exp2
 from mamba_scan.targets.cpu.memory import Lanes, Span
 from mamba_scan.targets.cpu.simd import Floats, first_lanes
@@ -78,7 +78,7 @@ def scaled(chunk: Chunk, values: Matrix, by_step: Matrix) -> Matrix:
 def read_out(chunk: Chunk, decays: Decays, c: Matrix, x: Matrix, state: Matrix) -> Matrix:
     """`y`, before the skip and the gate."""
     task = chunk.task
-    y, seen = task.matrix(task.tiles.steps, task.head_size), _nonzero_states(chunk)
+    y, seen = task.matrix(task.tiles.steps, task.head_size), chunk.unless_fresh(task.states)
     for lanes in task.strips(task.head_size):
         for rows in task.spans(chunk.steps):
             carried = product(c, rows, state, lanes, seen) * decays.entering[rows]
@@ -92,11 +92,12 @@ def advance(
 ) -> None:
     """Writes the state after the chunk, which may take the place of the one before."""
     task, drives = chunk.task, scaled(chunk, x, decays.drive)
+    terms = chunk.unless_final(chunk.steps)
     for rows in task.spans(task.states):
         prefetch_next(chunk, head, rows)
         for lanes in head.strips():
             kept = state[rows, lanes] * decays.across
-            after[rows, lanes] = product(b.T, rows, drives, lanes, chunk.steps, onto=kept)
+            after[rows, lanes] = product(b.T, rows, drives, lanes, terms, onto=kept)
 
 
 def prefetch_next(chunk: Chunk, head: Head, states: Span) -> None:
@@ -111,10 +112,3 @@ def prefetch_next(chunk: Chunk, head: Head, states: Span) -> None:
         time = chunk.time(first + t) + onward
         for name in filter(task.has, ("x", "z", "y", "grad_y", "grad_x", "grad_z")):
             task.buffers[name].prefetch(task.row, time, number, 0, width=task.head_size)
-
-
-def _nonzero_states(chunk: Chunk) -> IntLike:
-    task = chunk.task
-    if task.has("restarts") and not task.has("pool"):
-        return chunk.restarts.select(0, task.states)
-    return task.states

@@ -37,7 +37,7 @@ class Stretch:
     """The steps between two checkpoints. Making one also zeroes the outputs of its masked steps."""
 
     def __init__(self, task: Task, index: Int) -> None:
-        self.task, reverse = task, task.fixed.reverse
+        self.task, self.index, reverse = task, index, task.fixed.reverse
         place = stretch_count(task) - 1 - index if reverse else index
         self.checkpoint = place if reverse else place - 1
         """Where the state that enters is kept, unless this stretch is the first."""
@@ -94,6 +94,9 @@ class Chunk:
     def __init__(self, stretch: Stretch, index: Int) -> None:
         self.task, self.times, self.first = stretch.task, stretch.times, stretch.edges[index]
         self.steps = stretch.edges[index + 1] - self.first
+        self.opens_row = (stretch.index + index).equals(0)
+        last_stretch = (stretch.index + 1).equals(stretch_count(self.task))
+        self.closes_row = last_stretch & (index + 1).equals(stretch.count)
 
     def time(self, t: IntLike) -> Int:
         return self.times[self.first + t]
@@ -101,6 +104,19 @@ class Chunk:
     @property
     def restarts(self) -> Int:
         return self.task.flag("restarts", self.time(0))
+
+    def unless_fresh(self, count: IntLike) -> IntLike:
+        """The terms of a product with the entering state: none, if that is known to be zero."""
+        task = self.task
+        if task.has("pool"):
+            return count
+        count = count if task.has("initial_state") else self.opens_row.select(0, count)
+        return self.restarts.select(0, count) if task.has("restarts") else count
+
+    def unless_final(self, count: IntLike) -> IntLike:
+        """The terms of a product with the leaving state: none, if nothing depends on that."""
+        kept = any(map(self.task.has, ("pool", "final_state", "grad_final_state")))
+        return count if kept else self.closes_row.select(0, count)
 
     def begin(self, head: Head, state: Matrix) -> None:
         """If a document or a sequence starts here, gives `state` its first value."""
