@@ -55,20 +55,9 @@ def parity(job: Job) -> Iterator[Command]:
 
 
 def conformance(job: Job) -> Iterator[Command]:
-    pytest = (
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-n12",
-        "--dist=worksteal",
-        "--tb=short",
-        "-m",
-        "not (huge or torch)",
-    )
-    yield Command(
-        "conformance", (*pytest, f"-k{job.implementation}", "tests/conformance", "tests/ops")
-    )
+    pytest = sys.executable, "-m", "pytest", "-q", "-n12", "--dist=worksteal", "--tb=short"
+    chosen = "-m", "not (huge or torch)", f"-k{job.implementation}"
+    yield Command("conformance", (*pytest, *chosen, "tests/conformance", "tests/ops"))
 
 
 def peers(job: Job) -> Iterator[Command]:
@@ -78,17 +67,16 @@ def peers(job: Job) -> Iterator[Command]:
 
 
 def sanitizers(job: Job) -> Iterator[Command]:
-    from mamba_scan.core.samples import OPTIONS
+    from mamba_scan.core.samples import every_option
     from mamba_scan.ops import OPERATORS
 
     for op in job.ops:
         shape = "--shape=" + ",".join(map(str, OPERATORS[op].ragged_shape))
-        options = {*OPERATORS[op].options, *OPTIONS}
         for tool in ("memcheck", "racecheck"):
             sanitizer = "compute-sanitizer", "--error-exitcode=1", f"--tool={tool}"
             sanitizer += "--kernel-name", "kns=mamba_scan"
-            for but, dtype in ("slots", "bfloat16"), ("segment_ids", "float32"):
-                on = (f"--option={name}" for name in sorted(options - {but}))
+            for slots, dtype in (False, "bfloat16"), (True, "float32"):
+                on = (f"--option={name}" for name in sorted(every_option(OPERATORS[op], slots)))
                 check = job.ours("check", op, shape, f"--dtype={dtype}", *on)
                 # Inside XLA's pool of memory, an overrun would land in some other array, unseen.
                 no_pool = {"XLA_PYTHON_CLIENT_ALLOCATOR": "address"}
@@ -136,7 +124,7 @@ def _wait(command: Command, environment: dict, output: object, deadline: float) 
     try:
         return (status := process.wait(seconds)) and f"status {status}"
     except psutil.TimeoutExpired:
-        # The tuner's workers have sessions of their own, so a process group would miss them.
+        # The tuner's workers have process groups of their own, so ours would miss them.
         for each in (*process.children(recursive=True), process):
             with contextlib.suppress(psutil.NoSuchProcess):
                 each.send_signal(signal.SIGKILL)

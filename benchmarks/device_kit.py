@@ -17,6 +17,7 @@ from unittest import mock
 
 import mamba_scan
 from mamba_scan.bench import Case, check, print_record
+from mamba_scan.core.samples import every_option
 from mamba_scan.ops import OPERATORS
 from mamba_scan.targets import gpu
 from mamba_scan.targets.gpu.runtime import Compiled
@@ -32,9 +33,7 @@ def cases(op: str) -> list[Case]:
     operator = OPERATORS[op]
     layer, own = (1, 1024, *operator.usual_shape[2:]), set(operator.options) - {"groups"}
     return [
-        Case.of(
-            op, operator.ragged_shape, "fwd_bwd", "float32", sorted(operators.everything(operator))
-        ),
+        Case.of(op, operator.ragged_shape, "fwd_bwd", "float32", sorted(every_option(operator))),
         Case.of(op, layer, "fwd_bwd", "bfloat16", sorted(own)),
     ]
 

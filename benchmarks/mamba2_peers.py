@@ -4,7 +4,7 @@ For example, `--before benchmarks.mamba2_peers:chunk_loop`. The benchmark checks
 float64 before it times it.
 """
 
-import importlib.util
+import importlib
 from typing import Any
 
 import jax
@@ -14,17 +14,7 @@ from jax import Array
 from benchmarks.peers import gated, step_size
 from benchmarks.torch_side import TorchSide
 
-_PACKAGES = {
-    "chunk_loop": "jax",
-    "jax_linear_attention": "jla",
-    "transformers": "transformers",
-    "mamba_ssm": "mamba_ssm",
-}
-NAMES = tuple(_PACKAGES)
-
-
-def installed() -> list[str]:
-    return [name for name, package in _PACKAGES.items() if importlib.util.find_spec(package)]
+NAMES = ("chunk_loop", "jax_linear_attention", "transformers", "mamba_ssm")
 
 
 def chunk_loop(

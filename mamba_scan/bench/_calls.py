@@ -1,4 +1,4 @@
-"""A call of any operator, as its keywords: read from a file, sorted, and traced for its types."""
+"""A call of any operator, as its keywords: read from a file, and traced for its types."""
 
 import functools
 import zipfile
@@ -15,6 +15,7 @@ import mamba_scan
 from mamba_scan._files import BadInput
 from mamba_scan.core import call
 from mamba_scan.core.operator import Operator
+from mamba_scan.core.samples import arrays_and_switches, has_steps
 from mamba_scan.tiles import Problem
 
 MOST_INPUT_BYTES = 16 << 30
@@ -25,17 +26,6 @@ Keywords = dict[str, Any]
 
 def function(op: Operator, step: bool = False) -> Callable[..., Any]:
     return getattr(mamba_scan, op.functions[step])
-
-
-def arrays_and_switches(given: Keywords) -> tuple[Keywords, Keywords]:
-    arrays = {name: value for name, value in given.items() if isinstance(value, np.ndarray)}
-    return arrays, {name: value for name, value in given.items() if name not in arrays}
-
-
-def is_per_step(op: Operator, name: str, value: np.ndarray) -> bool:
-    if not jnp.issubdtype(value.dtype, jnp.floating):
-        return True
-    return value.ndim > 1 and name not in (*op.weights, "initial_state")
 
 
 def result_types(op: Operator, given: Keywords) -> dict[str, jax.ShapeDtypeStruct]:
@@ -67,7 +57,7 @@ def read_npz(op: Operator, path: Path) -> Keywords:
         raise BadInput(f"{path} does not hold the arguments of {op.name}: {error}") from None
     if not op.batch_shape(given["x"]):
         for name, value in arrays_and_switches(given)[0].items():
-            if is_per_step(op, name, value) or (name == "initial_state" and "slots" not in given):
+            if has_steps(op, name, value) or (name == "initial_state" and "slots" not in given):
                 given[name] = value[None]
     return given
 

@@ -121,14 +121,14 @@ class Case:
             given = samples.draw(op, self._call_shape, self.options, self.dtype, seed)
         if FINAL_STATE in self.options:
             given[FINAL_STATE] = True
-        arrays, switches = _calls.arrays_and_switches(given)
+        arrays, switches = samples.arrays_and_switches(given)
         types = _calls.result_types(op, given)
 
         def drawn(name: str) -> np.ndarray:
             return samples.normal(rng, *types[name].shape, dtype=types[name].dtype.name)
 
         if step:
-            arrays = {k: v[:, 0] if _calls.is_per_step(op, k, v) else v for k, v in arrays.items()}
+            arrays = samples.at(op, arrays, 0)
             arrays["state"] = arrays.pop("initial_state") if "slots" in arrays else drawn("state")
         elif self.mode != "fwd":
             arrays["dy"] = drawn("y")
@@ -147,9 +147,9 @@ class Case:
     def outline(self) -> dict[str, Any]:
         """The keywords of the call over a sequence, with shapes and types in place of arrays."""
         given = samples.draw(self.operator, (1, 1, *self.shape[2:]), self.options, self.dtype)
-        for name, value in _calls.arrays_and_switches(given)[0].items():
+        for name, value in samples.arrays_and_switches(given)[0].items():
             lead: Shape = (self.batch,) if name == "initial_state" else ()
-            if _calls.is_per_step(self.operator, name, value):
+            if samples.has_steps(self.operator, name, value):
                 lead = self.batch, self.seq
             given[name] = jax.ShapeDtypeStruct((*lead, *value.shape[len(lead) :]), value.dtype)
         return given

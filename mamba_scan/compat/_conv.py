@@ -13,7 +13,7 @@ from mamba_scan.compat._shapes import expect, expect_shapes
 from mamba_scan.core.checks import check_type
 from mamba_scan.core.documents import narrowed_ids
 from mamba_scan.core.pool import load_entries, store_entries
-from mamba_scan.core.slots import check_slots, per_step
+from mamba_scan.core.slots import as_flags, check_slots
 
 
 def causal_conv1d_fn(
@@ -137,7 +137,7 @@ def _update(
     if entries is None:
         out, state = advance(state)
         return out.reshape(x.shape), state
-    flags, invalid = per_step(entries[:, None], None, len(state), reverse=False)
+    flags, invalid = as_flags(entries[:, None], None, len(state), reverse=False)
     entries, rows = flags["loads"][:, 0], jnp.zeros((len(x), *state.shape[1:]), state.dtype)
     out, rows = advance(load_entries(state, entries, rows) if len(state) else rows)
     out = jnp.where(invalid[..., None], jnp.nan, jnp.where(flags["mask"][..., None], out, 0))

@@ -21,7 +21,8 @@ from mamba_scan.tiles import TileConfig
 
 _CHOICES = ("implementation", "config", "seq_tile_size", "dim_tile_size")
 _SWITCHES = ("reverse", "return_final_state")
-_OPTIONAL = ("initial_state", "segment_ids", "mask", "slots")
+_LABELS = ("segment_ids", "mask", "slots")
+"""The arrays that say which sequence, if any, each step belongs to."""
 
 
 class Keywords(TypedDict, total=False):
@@ -46,6 +47,11 @@ class Settings:
     request: Request
     sequence_axis: Hashable | None
 
+    @property
+    def state_name(self) -> str:
+        """The argument that holds the state, or the pool."""
+        return "state" if self.mode.step else "initial_state"
+
     # An eager call finds this faster than it would pass static arguments to one jitted function.
     @cached_property
     def jitted(self) -> Any:
@@ -69,7 +75,7 @@ def parse(op: Operator, arguments: dict[str, Any]) -> tuple[Settings, dict[str, 
     static = tuple(map(arrays.pop, names, defaults))
     try:
         settings = _settings(op, "state" in arrays, *static)
-    except TypeError:
+    except TypeError:  # the cache cannot hash one: freeze a list, or name the culprit
         settings = _settings(op, "state" in arrays, *map(_hashable, names, static))
     if isinstance(ids := arrays.get("segment_ids"), np.ndarray):
         arrays["segment_ids"] = narrowed_ids(ids)
@@ -81,9 +87,8 @@ def parse(op: Operator, arguments: dict[str, Any]) -> tuple[Settings, dict[str, 
 
 
 def _checked_slots(settings: Settings, arrays: dict[str, Any]) -> Any:
-    op, mode, axis = settings.op, settings.mode, settings.sequence_axis
-    name = "state" if mode.step else "initial_state"
-    if arrays.get("segment_ids") is not None or axis is not None:
+    op, mode, name = settings.op, settings.mode, settings.state_name
+    if arrays.get("segment_ids") is not None or settings.sequence_axis is not None:
         raise ValueError("slots cannot be combined with segment_ids or sequence_axis.")
     if not getattr(arrays.get(name), "ndim", 0):
         raise ValueError(f"slots needs a pool: pass {name}, an array [N, {op.state_axes}].")
@@ -93,19 +98,19 @@ def _checked_slots(settings: Settings, arrays: dict[str, Any]) -> Any:
 def operands(settings: Settings, given: dict[str, Any]) -> tuple[Operands, Array | None]:
     """Checks the arrays. Also returns the steps whose slots are invalid, if there are slots."""
     op, mode, axis = settings.op, settings.mode, settings.sequence_axis
-    optional = {*op.operands._field_defaults, *op.also_optional, *_OPTIONAL}
+    optional = {*op.operands._field_defaults, *op.also_optional, *_LABELS}
     arrays = {name: v for name, v in given.items() if v is not None or name not in optional}
     for name, value in arrays.items():
         check_type(name, value)
     lead = _check_steps(op, arrays, mode)
-    state_name = "state" if mode.step else "initial_state"
-    state, ids, mask, entries = (arrays.pop(name, None) for name in (state_name, *_OPTIONAL[1:]))
+    state_name = settings.state_name
+    state, ids, mask, entries = (arrays.pop(name, None) for name in (state_name, *_LABELS))
 
     flags: dict[str, Any] = {"mask": None if mask is None else mask.astype(bool)}
     invalid = None
     if entries is not None:
         entries = entries[..., None] if mode.step else entries
-        flags, invalid = slots.per_step(entries, flags["mask"], state.shape[0], mode.reverse)
+        flags, invalid = slots.as_flags(entries, flags["mask"], state.shape[0], mode.reverse)
     elif ids is not None and axis is not None:
         flags["restarts"] = sequence_parallel.restarts(ids, flags["mask"], axis, mode.reverse)
     elif ids is not None:
@@ -126,7 +131,7 @@ def operands(settings: Settings, given: dict[str, Any]) -> tuple[Operands, Array
 
 
 def _check_steps(op: Operator, arrays: dict[str, Any], mode: Mode) -> str:
-    """Checks the rank of `x` and the arrays of flags. Returns the batch axis as errors spell it."""
+    """Checks the rank of `x` and the labels. Returns the batch axis as errors spell it."""
     x, step = arrays["x"], mode.step
     inner = ", ".join(op.shape[1 + step : -1])
     batch_axes = x.ndim - len(op.axes["x"]) + step
@@ -134,12 +139,11 @@ def _check_steps(op: Operator, arrays: dict[str, Any], mode: Mode) -> str:
         raise wrong_shape("x", x.shape, f"[B, {inner}] or [{inner}]")
     steps = ["B"] * batch_axes + ["L"] * (not step)
     try:
-        check_shapes(arrays, _OPTIONAL[1:], f"[{', '.join(steps)}]", x.shape[: len(steps)])
+        check_shapes(arrays, _LABELS, f"[{', '.join(steps)}]", x.shape[: len(steps)])
     except ValueError:
         # If `x` is the one at fault, the operator can say so.
-        op.canonical(
-            {name: arrays[name] for name in arrays.keys() - {"state", *_OPTIONAL}}, None, mode
-        )
+        own = arrays.keys() - {"state", "initial_state", *_LABELS}
+        op.canonical({name: arrays[name] for name in own}, None, mode)
         raise
     return "B, " * batch_axes
 
@@ -151,7 +155,7 @@ def _run(settings: Settings, arrays: dict[str, Any]) -> Any:
         v, invalid = operands(settings, arrays)
         if invalid is not None:
             y, state = slots.run(op, v, invalid, mode, request)
-            state = state.astype(arrays["state" if mode.step else "initial_state"].dtype)
+            state = state.astype(arrays[settings.state_name].dtype)
         elif axis is not None:
             y, state, *_ = sequence_parallel.run(op, v, mode, request, axis)
         else:

@@ -107,35 +107,19 @@ def lowering_platform(device: Any = None) -> str:
 def choose(
     op: Operator, request: Request, problem: Problem, platform: str, export: bool = False
 ) -> Explanation:
+    """Raises a `ValueError` if the caller named a back end that cannot serve the call."""
     name, reason = request.implementation, "asked for by name"
+    if name is None and export:
+        return Explanation("xla", "an exported function must run anywhere")
     if name is None:
-        if export:
-            return Explanation("xla", "an exported function must run anywhere")
-        name, reason = _DEFAULTS.get(platform, "xla"), f"the default on {platform}"
-        if (winner := _tuned_winner(op, problem, platform)) not in (None, name):
-            name, reason = str(winner), f"tune found it faster than {name!r} at sizes like these"
+        return _by_default(op, request, problem, platform)
     if name not in TARGETS:
         return Explanation(name, reason)
     try:
         kind, device = _probe(op, name, problem, platform)
-        if request.implementation is None and TARGETS[name].needs_proof:
-            from mamba_scan.core.proof import prove  # it makes calls of its own
-
-            prove(op, device, problem.dtype)
     except Unavailable as refusal:
-        message = f"{name!r} cannot serve this call: {refusal}"
-        if request.implementation:
-            raise ValueError(f"implementation={message}") from None
-        return Explanation("xla", message, curable=refusal.curable)
-    config, source = request.config, "argument"
-    if config is None:
-        config, source = look_up(kind, device, problem)
-    if request.tile_steps or request.tile_channels:
-        sizes = request.tile_steps, request.tile_channels
-        forward, backward = config.forward.resized(*sizes), config.backward.resized(*sizes)
-        if forward and backward:
-            config, source = replace(config, forward=forward, backward=backward), "argument"
-    return Explanation(name, reason, config, source, device)
+        raise ValueError(f"implementation={name!r} cannot serve this call: {refusal}") from None
+    return Explanation(name, reason, *_tiles(kind, device, request, problem), device)
 
 
 def warn_if_curable(choice: Explanation) -> None:
@@ -144,20 +128,50 @@ def warn_if_curable(choice: Explanation) -> None:
         warnings.warn(f"mamba_scan is using its slower 'xla' path. {choice.reason}", stacklevel=2)
 
 
-def _tuned_winner(op: Operator, problem: Problem, platform: str) -> str | None:
-    """The back end that the user's table makes the default, if it can serve this call."""
+def _by_default(op: Operator, request: Request, problem: Problem, platform: str) -> Explanation:
+    """The platform's usual back end, unless `tune` found the other faster, or the kernels fail."""
+    usual, reason = _DEFAULTS.get(platform, "xla"), f"the default on {platform}"
     if not (name := _DEFAULTS.get(platform) or running_on(platform)):
-        return None
+        return Explanation("xla", reason)
     try:
         kind, device = _probe(op, name, problem, platform)
-    except Unavailable:
-        return None
+        if (winner := _tuned_winner(kind, device, problem) or usual) != usual:
+            reason = f"tune found it faster than {usual!r} at sizes like these"
+        if winner == "xla":
+            return Explanation("xla", reason)
+        if TARGETS[name].needs_proof:
+            from mamba_scan.core.proof import prove  # it makes calls, and so imports this module
+
+            prove(op, device, problem)
+    except Unavailable as refusal:
+        if usual != "xla" or refusal.curable:
+            reason = f"{name!r} cannot serve this call: {refusal}"
+        return Explanation("xla", reason, curable=refusal.curable)
+    return Explanation(name, reason, *_tiles(kind, device, request, problem), device)
+
+
+def _tuned_winner(kind: type[Tiles], device: Device, problem: Problem) -> str | None:
+    """The back end that the user's table makes the default, if it has room for this call."""
     table = tuned_table(kind, device)
-    if (winner := table.winner(problem) if table else None) == name:
+    if (winner := table.winner(problem) if table else None) == kind.implementation:
         config, _ = look_up(kind, device, problem)
         if any(getattr(config, way).misfit(device, way, problem) for way in DIRECTIONS):
             return None
     return winner
+
+
+def _tiles(
+    kind: type[Tiles], device: Device, request: Request, problem: Problem
+) -> tuple[TileConfig, str]:
+    """The tiles, and their source."""
+    given = request.config
+    config, source = (given, "argument") if given else look_up(kind, device, problem)
+    if request.tile_steps or request.tile_channels:
+        sizes = request.tile_steps, request.tile_channels
+        forward, backward = config.forward.resized(*sizes), config.backward.resized(*sizes)
+        if forward and backward:
+            return replace(config, forward=forward, backward=backward), "argument"
+    return config, source
 
 
 def _probe(op: Operator, name: str, problem: Problem, platform: str) -> tuple[type[Tiles], Device]:
@@ -170,6 +184,8 @@ def _probe(op: Operator, name: str, problem: Problem, platform: str) -> tuple[ty
         raise Unavailable("it does not take slots.")
     if problem.dtype == "float64":
         raise Unavailable("its arithmetic is float32, and x is float64.")
+    if problem.has_float64_state:
+        raise Unavailable("it holds states in 32 bits at most, and this one is float64.")
     sizes = problem.batch, problem.length, problem.channels, problem.states
     if any(map(jax.export.is_symbolic_dim, sizes)):
         raise Unavailable("it needs sizes that are known, not symbolic.")

@@ -31,7 +31,7 @@ def walk(
     outputs = {name: jnp.zeros_like(x, t.dtype, t.shape) for name, t in output_types.items()}
     if jax.export.is_symbolic_dim(length):
         # Whether a short last chunk exists is unknown, so masked steps fill it out.
-        whole, rest = _edge_count(length, chunk) + 1, 0
+        whole, rest = checkpoint_count(length, chunk) + 1, 0
         inputs = {"mask": jnp.ones_like(x, bool, x.shape[: time + 1])} | inputs
         inputs, outputs = jax.tree.map(lambda v: resize(v, whole * chunk, time), (inputs, outputs))
     else:
@@ -66,13 +66,13 @@ class Checkpoints:
         self, initial: Array, time: int, length: int, chunk: int, reverse: bool, dtype: Any = None
     ) -> None:
         self.initial, self.axis, self.dtype = initial, time, dtype or initial.dtype
-        self.count, self.reverse = _edge_count(length, chunk), reverse
-        # The first chunk's index is out of range and clamps, which takes a slot to clamp to.
-        self.slots = jax.core.max_dim(self.count, 1)
+        self.count, self.reverse = checkpoint_count(length, chunk), reverse
+        # The first chunk's index is out of range and clamps, so there must be one to clamp to.
+        self.room = jax.core.max_dim(self.count, 1)
 
     def empty(self) -> Array:
         batch, state = self.initial.shape[: self.axis], self.initial.shape[self.axis :]
-        return jnp.zeros_like(self.initial, self.dtype, (*batch, self.slots, *state))
+        return jnp.zeros_like(self.initial, self.dtype, (*batch, self.room, *state))
 
     def save(self, saved: Array, place: Array, state: Array) -> Array:
         """What the first chunk saves, the second overwrites."""
@@ -83,7 +83,7 @@ class Checkpoints:
         return resize(saved, self.count, self.axis)
 
     def reader(self, saved: Array) -> Callable[[Array], Array]:
-        saved = resize(saved, self.slots, self.axis)
+        saved = resize(saved, self.room, self.axis)
         return lambda place: jnp.where(
             place == (self.count if self.reverse else 0),
             self.initial,
@@ -119,7 +119,8 @@ def _repeat_jvp(body: Callable[..., Any], most: int, primals: tuple, tangents: t
     return jax.jvp(bounded, primals[1:], tangents[1:])
 
 
-def _edge_count(length: Any, chunk: int) -> int:
+def checkpoint_count(length: Any, chunk: int) -> int:
+    """One for each edge between two chunks."""
     return jax.core.max_dim(length - 1, 0) // chunk
 
 

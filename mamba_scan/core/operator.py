@@ -23,11 +23,11 @@ from functools import cached_property
 from types import ModuleType
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, ShapeDtypeStruct
 
 from mamba_scan.core.arrays import FLAGS, GRADIENT, Arrays, present
+from mamba_scan.core.chunks import checkpoint_count
 from mamba_scan.tiles import Problem, Tiles
 
 Operands = Any
@@ -174,9 +174,17 @@ class Operator:
             sizes |= zip(self.axes_of(name)[::-1], value.shape[::-1], strict=False)
         batch = self.batch_shape(v.x)
         length, heads, *head = v.x.shape[len(batch) :]
-        bands, size = math.lcm(sizes.get("g", 1), sizes.get("h", 1)), math.prod(head)
-        extent = math.prod(batch), length, heads * size, sizes["s"]
-        return Problem(*extent, v.x.dtype.name, bands, size, has_slots=v.pool is not None)
+        return Problem(
+            batch=math.prod(batch),
+            length=length,
+            channels=heads * math.prod(head),
+            states=sizes["s"],
+            dtype=v.x.dtype.name,
+            bands=math.lcm(sizes.get("g", 1), sizes.get("h", 1)),
+            head_size=math.prod(head),
+            has_slots=v.pool is not None,
+            has_float64_state=self.state_type(v).dtype == "float64",
+        )
 
     def problem_of(
         self, shape: Sequence[int], dtype: str, options: Collection[str] = ()
@@ -195,7 +203,7 @@ class Operator:
         elif mode.final_state:
             types["final_state"] = state
         if mode.checkpoints and self.chunk:
-            count = jax.core.max_dim(v.x.shape[len(batch)] - 1, 0) // self.chunk
+            count = checkpoint_count(v.x.shape[len(batch)], self.chunk)
             shape = (*batch, count, *state.shape[len(batch) :])
             dtype = self.checkpoint_dtype(v) if self.checkpoint_dtype else state.dtype
             types["checkpoints"] = ShapeDtypeStruct(shape, dtype)
@@ -204,6 +212,17 @@ class Operator:
     def gradient_types(self, v: Operands) -> dict[str, ShapeDtypeStruct]:
         """What a backward returns, by operand."""
         return gradient_types(self.axes, v)
+
+
+def per_step(axes: Mapping[str, str], v: Operands) -> Arrays:
+    """The operands that have the axis L."""
+    return {k: value for k, value in present(v).items() if k in FLAGS or "l" in axes.get(k, "")}
+
+
+def time_major(axes: Mapping[str, str], v: Operands) -> Arrays:
+    """The same with L first, for `lax.scan`."""
+    time = v.x.ndim - len(axes["x"])
+    return {name: jnp.moveaxis(value, time, 0) for name, value in per_step(axes, v).items()}
 
 
 def gradient_types(axes: Mapping[str, str], v: Operands) -> dict[str, ShapeDtypeStruct]:

@@ -1,4 +1,4 @@
-"""Seeded inputs for any operator, from the distribution for which accuracy is stated."""
+"""Sample calls of any operator, seeded, from the distribution for which accuracy is stated."""
 
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -10,6 +10,11 @@ from mamba_scan.core.operator import Operator
 
 OPTIONS = ("initial_state", "segment_ids", "mask", "reverse", "slots")
 """Those that every operator has. "slots" excludes "segment_ids"."""
+
+
+def every_option(op: Operator, slots: bool = False) -> set[str]:
+    """As many as one call can have: `slots`, or else `segment_ids`, and all the others."""
+    return {*op.options, *OPTIONS} - {"segment_ids" if slots else "slots"}
 
 
 def draw(
@@ -30,6 +35,23 @@ def draw(
         size = (slots.max(initial=0) + 2, *state.shape[1:])
         given["initial_state"] = rng.standard_normal(size, np.float32).astype(state.dtype)
     return given
+
+
+def arrays_and_switches(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    arrays = {name: value for name, value in given.items() if isinstance(value, np.ndarray)}
+    return arrays, {name: value for name, value in given.items() if name not in arrays}
+
+
+def has_steps(op: Operator, name: str, value: Any) -> bool:
+    """Whether this argument of a call over a sequence has the axis L."""
+    if not jnp.issubdtype(value.dtype, jnp.floating):
+        return True
+    return value.ndim > 1 and name not in (*op.weights, "initial_state")
+
+
+def at(op: Operator, arrays: dict[str, Any], time: int | slice) -> dict[str, Any]:
+    """The arrays of a call with a batch axis, at one step or at some."""
+    return {name: v[:, time] if has_steps(op, name, v) else v for name, v in arrays.items()}
 
 
 def random_slots(rng: np.random.Generator, batch: int, length: int) -> np.ndarray:

@@ -57,7 +57,7 @@ def _refuse_invalid(slots: np.ndarray, live: np.ndarray, size: int, step: bool) 
         )
 
 
-def per_step(slots: Array, mask: Array | None, size: int, reverse: bool) -> tuple[Arrays, Array]:
+def as_flags(slots: Array, mask: Array | None, size: int, reverse: bool) -> tuple[Arrays, Array]:
     """The flags of `Operands`, and the steps of invalid sequences, which those flags mask."""
     if jax.sharding.get_abstract_mesh().explicit_axes:
         slots, mask = jax.sharding.reshard((slots, mask), jax.P())

@@ -40,6 +40,7 @@ class Problem:
     head_size: int = 1
     """The channels of a head."""
     has_slots: bool = False
+    has_float64_state: bool = False
 
     @property
     def band_width(self) -> int:

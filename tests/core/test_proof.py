@@ -12,6 +12,7 @@ import pytest
 
 from mamba_scan import compute_mamba_scan, explain
 from mamba_scan.core import choice, proof
+from mamba_scan.ops import OPERATORS
 from mamba_scan.ops.mamba1.cpu import launches
 from mamba_scan.targets import TARGETS, cpu
 from tests.support import cases, machines, operators, programs
@@ -77,6 +78,22 @@ def test_a_fault_gets_xla_and_one_warning(proofs, direction, field, message):
         found = explain(**ARRAYS)
     assert (found.implementation, message in found.reason, proofs.call_count) == ("xla", True, 1)
     assert explain(**ARRAYS, implementation="numba").implementation == "numba"
+
+
+def test_calls_with_slots_have_a_proof_of_their_own(proofs):
+    arrays, _ = operators.draw(OPERATORS["conv"], options=["slots"])
+    assert explain(**arrays, op="conv").implementation == "numba"
+    as_a_new_process()
+    proofs.return_value = "planted"
+    assert explain(**arrays, op="conv").implementation == "numba"
+    assert explain(arrays["x"], arrays["weight"], op="conv").implementation == "xla"
+
+
+@pytest.mark.slow
+def test_a_fault_that_only_slots_show():
+    arrays, _ = operators.draw(OPERATORS["mamba1"], options=["slots"])
+    with planted("forward", "pool"):
+        assert "state differs" in explain(**arrays).reason
 
 
 @pytest.mark.slow

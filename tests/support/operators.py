@@ -12,32 +12,18 @@ from mamba_scan.core import samples
 from mamba_scan.ops import OPERATORS
 
 each = pytest.mark.parametrize("op", OPERATORS.values(), ids=list(OPERATORS))
-
-
-def everything(op):
-    return {*op.options, *samples.OPTIONS} - {"slots"}
+everything, has_steps, at = samples.every_option, samples.has_steps, samples.at
 
 
 def draw(op, shape=None, options=(), dtype="float32"):
     """The arrays of a call, and its function with the switches bound."""
     given = samples.draw(op, shape or op.ragged_shape, options, dtype)
-    arrays = {name: value for name, value in given.items() if isinstance(value, np.ndarray)}
-    switches = {name: given[name] for name in given.keys() - arrays.keys()}
+    arrays, switches = samples.arrays_and_switches(given)
     return arrays, functools.partial(getattr(mamba_scan, op.functions[0]), **switches)
 
 
 def step_of(op, function):
     return functools.partial(getattr(mamba_scan, op.functions[1]), **function.keywords)
-
-
-def has_steps(op, name, value):
-    if name in op.axes:
-        return "l" in op.axes[name]
-    return name in ("delta", "segment_ids", "mask", "slots") or (name == "a" and value.ndim > 1)
-
-
-def at(op, arrays, time):
-    return {name: v[:, time] if has_steps(op, name, v) else v for name, v in arrays.items()}
 
 
 def spec(op, name, value, rows=None, time=None, channels=None):

@@ -23,12 +23,10 @@ def draw(op, length=None, options=None, dtype="float32", rows=ROWS):
     """The arrays of a call, the pool among them, and its switches. By default, three chunks."""
     shape = (rows, length or 2 * chunk_of(op) + 11, *op.ragged_shape[2:])
     options = {*(op.options if options is None else options), "initial_state"}
-    given = samples.draw(op, shape, options, dtype)
-    arrays = {name: value for name, value in given.items() if isinstance(value, np.ndarray)}
+    arrays, switches = samples.arrays_and_switches(samples.draw(op, shape, options, dtype))
     state = arrays["initial_state"]
     pool = np.random.default_rng(3).standard_normal((ENTRIES, *state.shape[1:]))
-    switches = tuple((name, value) for name, value in given.items() if name not in arrays)
-    return arrays | {"initial_state": pool.astype(state.dtype)}, switches
+    return arrays | {"initial_state": pool.astype(state.dtype)}, tuple(switches.items())
 
 
 def by_step(arrays):

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mamba_scan.core.arrays import FLAGS, Arrays, present, zero_where_masked
-from mamba_scan.core.operator import Results
-from mamba_scan.ops.conv.operands import Mode, Operands, state_or_zero, state_type
+from mamba_scan.core.arrays import Arrays, zero_where_masked
+from mamba_scan.core.operator import Results, time_major
+from mamba_scan.ops.conv.operands import AXES, Mode, Operands, state_or_zero, state_type
 
 
 def forward(v: Operands, mode: Mode) -> Results:
@@ -32,11 +32,7 @@ def forward(v: Operands, mode: Mode) -> Results:
             pool = pool.at[entries].set(state.astype(pool.dtype), mode="drop")
         return (state, pool), zero_where_masked(y, mask).astype(v.x.dtype)
 
-    steps = {
-        name: jnp.moveaxis(value, v.x.ndim - 2, 0)
-        for name, value in present(v).items()
-        if name in ("x", *FLAGS)
-    }
+    steps = time_major(AXES, v)
     (state, pool), y = jax.lax.scan(step, (state_or_zero(v), v.pool), steps, reverse=mode.reverse)
     final_state = state.astype(state_type(v).dtype) if mode.final_state and pool is None else None
     return Results(jnp.moveaxis(y, 0, -2), final_state, pool)

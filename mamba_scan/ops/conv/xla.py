@@ -11,9 +11,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mamba_scan.core.arrays import FLAGS, Arrays, present, zero_where_masked
+from mamba_scan.core.arrays import Arrays, present, zero_where_masked
 from mamba_scan.core.documents import previous_steps
-from mamba_scan.core.operator import Results, Upstream, gradient_types
+from mamba_scan.core.operator import Results, Upstream, gradient_types, per_step
 from mamba_scan.core.pool import load_entries, store_entries
 from mamba_scan.ops.conv import reference
 from mamba_scan.ops.conv.operands import AXES, Mode, Operands, state_or_zero, state_type
@@ -24,9 +24,8 @@ _MOST_UNROLLED = 16  # taps; XLA's time to compile their gradient grows much fas
 def forward(v: Operands, mode: Mode) -> Results:
     time = v.x.ndim - 2
     if mode.reverse:
-        steps = {name: value for name, value in present(v).items() if name in ("x", *FLAGS)}
-        flipped = v._replace(**{name: jnp.flip(value, time) for name, value in steps.items()})
-        results = forward(flipped, replace(mode, reverse=False))
+        flipped = {name: jnp.flip(value, time) for name, value in per_step(AXES, v).items()}
+        results = forward(v._replace(**flipped), replace(mode, reverse=False))
         return results._replace(y=jnp.flip(results.y, time))
 
     plain = (v.mask is None and v.restarts is None) or 0 in v.x.shape

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from mamba_scan.core import operator
-from mamba_scan.core.arrays import Arrays, present, zero_where_masked
+from mamba_scan.core.arrays import zero_where_masked
 
 CHUNK = 32
 
@@ -61,12 +61,6 @@ def state_type(v: Operands) -> jax.ShapeDtypeStruct:
 
 def state_or_zero(v: Operands, state: Array | None) -> Array:
     return jnp.zeros_like(v.x, v.a.dtype, state_type(v).shape) if state is None else state
-
-
-def per_step(v: Operands) -> Arrays:
-    """The operands that change with time."""
-    static = (*WEIGHTS, "initial_state", "pool")
-    return {name: value for name, value in present(v).items() if name not in static}
 
 
 def step_size(v: Operands, mode: Mode) -> Array:

@@ -6,17 +6,15 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from mamba_scan.core.arrays import zero_where_masked
-from mamba_scan.core.operator import Results
+from mamba_scan.core.arrays import Arrays, zero_where_masked
+from mamba_scan.core.operator import Results, time_major
 from mamba_scan.core.pool import load_entries, store_entries
-from mamba_scan.ops.mamba1.operands import Mode, Operands, per_step, state_or_zero
+from mamba_scan.ops.mamba1.operands import AXES, Mode, Operands, state_or_zero
 from mamba_scan.targets.numerics import finite
-
-Steps = dict[str, Array]
 
 
 def forward(v: Operands, mode: Mode) -> Results:
-    def advance(carry: tuple[Array, Array | None], now: Steps) -> tuple[tuple, Array]:
+    def advance(carry: tuple[Array, Array | None], now: Arrays) -> tuple[tuple, Array]:
         h, pool = carry
         if "restarts" in now:
             h = jnp.where(now["restarts"][..., None, None], 0, h)
@@ -26,11 +24,11 @@ def forward(v: Operands, mode: Mode) -> Results:
         return (h, None if pool is None else store_entries(pool, now["stores"], h)), y
 
     first = state_or_zero(v, v.initial_state), v.pool
-    (state, pool), y = jax.lax.scan(advance, first, time_major(v), reverse=mode.reverse)
+    (state, pool), y = jax.lax.scan(advance, first, time_major(AXES, v), reverse=mode.reverse)
     return Results(jnp.moveaxis(y, 0, -2), state if mode.final_state else None, pool)
 
 
-def step(v: Operands, mode: Mode, h: Array, now: Steps) -> tuple[Array, Array]:
+def step(v: Operands, mode: Mode, h: Array, now: Arrays) -> tuple[Array, Array]:
     """Advances the state `h`, [..., S, D], by the inputs `now`. Only weights are read from `v`."""
     masked = partial(zero_where_masked, mask=now.get("mask"))
 
@@ -53,10 +51,6 @@ def step(v: Operands, mode: Mode, h: Array, now: Steps) -> tuple[Array, Array]:
     if "z" in now:
         y = y * jax.nn.silu(read("z"))
     return h, masked(y).astype(now["x"].dtype)
-
-
-def time_major(v: Operands) -> Steps:
-    return {name: jnp.moveaxis(value, v.x.ndim - 2, 0) for name, value in per_step(v).items()}
 
 
 def _per_channel(grouped: Array, channels: int) -> Array:

@@ -77,9 +77,3 @@ def checkpoint_dtype(v: Operands) -> Any:
 def state_or_zero(v: Operands, state: Array | None) -> Array:
     kind = state_type(v)
     return jnp.zeros_like(v.x, kind.dtype, kind.shape) if state is None else state
-
-
-def per_step(v: Operands) -> dict[str, Array]:
-    """The operands that change with time."""
-    static = ("d", "initial_state", "pool")
-    return {k: value for k, value in v._asdict().items() if value is not None and k not in static}

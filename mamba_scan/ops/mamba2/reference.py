@@ -7,21 +7,20 @@ import jax.numpy as jnp
 from jax import Array
 
 from mamba_scan.core.arrays import Arrays, zero_where_masked
-from mamba_scan.core.operator import Results
+from mamba_scan.core.operator import Results, time_major
 from mamba_scan.core.pool import load_entries, store_entries
-from mamba_scan.ops.mamba2.operands import Mode, Operands, per_step, state_or_zero
+from mamba_scan.ops.mamba2.operands import AXES, Mode, Operands, state_or_zero
 
 Carry = tuple[Array, Array | None]
 """The state, [..., S, H, P], and any pool."""
 
 
 def forward(v: Operands, mode: Mode) -> Results:
-    time = v.x.ndim - 3
-    steps = {name: jnp.moveaxis(value, time, 0) for name, value in per_step(v).items()}
+    steps = time_major(AXES, v)
     first = state_or_zero(v, v.initial_state), v.pool
     (state, pool), y = jax.lax.scan(partial(step, v.d), first, steps, reverse=mode.reverse)
     wanted = mode.final_state and pool is None
-    return Results(jnp.moveaxis(y, 0, time), state if wanted else None, pool)
+    return Results(jnp.moveaxis(y, 0, -3), state if wanted else None, pool)
 
 
 def step(d: Array | None, carry: Carry, now: Arrays) -> tuple[Carry, Array]:

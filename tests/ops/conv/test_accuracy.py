@@ -3,7 +3,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from mamba_scan import causal_conv1d, causal_conv1d_step
+from mamba_scan import causal_conv1d, causal_conv1d_step, explain
 from tests.ops.conv import cases, oracle
 from tests.support.cases import assert_accurate
 
@@ -83,12 +83,16 @@ def test_steps_in_a_loop_equal_one_call(implementation, slots):
     np.testing.assert_array_equal(np.float64(state), want["final_state"])
 
 
-@pytest.mark.slow
-def test_a_float64_state_keeps_its_type(implementation):
+@pytest.mark.usefixtures("on_cpu")
+def test_a_float64_state_keeps_its_type_on_xla():
     given = cases.draw((2, 9, 5, 3), ("initial_state",))
     with jax.enable_x64():
         given["initial_state"] = np.float64(given["initial_state"])
-        cases.assert_conforms(given, implementation=implementation)
+        cases.assert_conforms(given)
+        found = explain(**given, op="conv")
+        with pytest.raises(ValueError, match="this one is float64"):
+            causal_conv1d(**given, implementation="numba")
+    assert (found.implementation, "float64" in found.reason) == ("xla", True)
 
 
 def test_a_narrow_state_does_not_round_what_crosses_between_parts_of_a_sequence():

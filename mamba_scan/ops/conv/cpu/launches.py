@@ -5,13 +5,12 @@ from typing import Any
 
 from mamba_scan.core.arrays import Arrays, as_gradients, from_gradients, present
 from mamba_scan.core.operator import Results, Upstream
-from mamba_scan.ops.conv import xla
 from mamba_scan.ops.conv.cpu.backward_kernel import backward_kernel
 from mamba_scan.ops.conv.cpu.forward_kernel import forward_kernel
 from mamba_scan.ops.conv.cpu.plan import Plan
 from mamba_scan.ops.conv.cpu.task import Task
 from mamba_scan.ops.conv.cpu.tiles import ConvCpuTiles
-from mamba_scan.ops.conv.operands import WEIGHTS, Mode, Operands, state_type
+from mamba_scan.ops.conv.operands import WEIGHTS, Mode, Operands
 from mamba_scan.ops.conv.operator import CONV
 from mamba_scan.targets.cpu.emit import Int
 from mamba_scan.targets.cpu.launch import buffers, launch
@@ -23,16 +22,12 @@ _KERNELS = {"conv_forward": forward_kernel, "conv_backward": backward_kernel}
 
 
 def forward(v: Operands, mode: Mode, tiles: ConvCpuTiles, device: Device) -> Results:
-    if state_type(v).dtype == "float64":
-        return xla.forward(v, mode)
     return Results(**_run("conv_forward", v, {}, CONV.result_types(v, mode), mode, tiles))
 
 
 def backward(
     v: Operands, upstream: Upstream, mode: Mode, tiles: ConvCpuTiles, device: Device
 ) -> Operands:
-    if state_type(v).dtype == "float64":
-        return xla.backward(v, upstream, mode)
     types = as_gradients(CONV.gradient_types(v))
     found = _run("conv_backward", v, present(upstream), types, mode, tiles)
     return Operands(**from_gradients(found))

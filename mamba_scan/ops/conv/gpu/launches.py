@@ -9,7 +9,6 @@ from jax import Array, ShapeDtypeStruct
 from mamba_scan._rounding import ceil_div
 from mamba_scan.core.arrays import Arrays, zero_where_masked
 from mamba_scan.core.operator import Results, Upstream
-from mamba_scan.ops.conv import xla
 from mamba_scan.ops.conv.gpu.backward_kernel import mamba_scan_conv_backward
 from mamba_scan.ops.conv.gpu.forward_kernel import mamba_scan_conv_forward
 from mamba_scan.ops.conv.gpu.plan import Plan
@@ -24,8 +23,6 @@ _SEARCHED = 32  # positions in which one program looks for the ends of sequences
 
 
 def forward(v: Operands, mode: Mode, tiles: ConvGpuTiles, device: Device) -> Results:
-    if state_type(v).dtype == "float64":
-        return xla.forward(v, mode)
     plan, inputs = Plan.of(v, mode, tiles), _inputs(v, mode)
     span, in_place = tiles.span_length(device, CONV.problem(v)), replace(plan, in_place=True)
 
@@ -48,8 +45,6 @@ def forward(v: Operands, mode: Mode, tiles: ConvGpuTiles, device: Device) -> Res
 def backward(
     v: Operands, upstream: Upstream, mode: Mode, tiles: ConvGpuTiles, device: Device
 ) -> Operands:
-    if state_type(v).dtype == "float64":
-        return xla.backward(v, upstream, mode)
     plan, inputs, (batch, length, channels) = Plan.of(v, mode, tiles), _inputs(v, mode), v.x.shape
     span = tiles.span_length(device, CONV.problem(v), overlap=v.taps - 1)
     grad_final = upstream.grad_pool if plan.pooled else upstream.grad_final_state

@@ -10,14 +10,13 @@ from jax import Array
 
 from mamba_scan.core.arrays import Arrays, present, zero_where_masked
 from mamba_scan.core.chunks import Checkpoints, walk
-from mamba_scan.core.operator import Results, Upstream, gradient_types
+from mamba_scan.core.operator import Results, Upstream, gradient_types, per_step
 from mamba_scan.ops.mamba1.operands import (
     AXES,
     CHUNK,
     WEIGHTS,
     Mode,
     Operands,
-    per_step,
     state_or_zero,
     step_size,
 )
@@ -28,12 +27,13 @@ from mamba_scan.targets.numerics import finite
 Carry = tuple[State, Arrays]
 
 # With so few values, the steps of a chunk take less time than cutting it out would.
-_TINY_STATES = range(512)
+_TINY_STATE = 512
 
 
 def forward(v: Operands, mode: Mode) -> Results:
     initial = State(state_or_zero(v, v.initial_state), v.pool)
-    if not mode.checkpoints and _known_within(initial.h.size, _TINY_STATES):
+    tiny = not jax.export.is_symbolic_dim(initial.h.size) and initial.h.size < _TINY_STATE
+    if tiny and not mode.checkpoints:
         y, state = _scan_chunk(recurrence.scan, v, initial, mode)
         return Results(y, state.h if mode.final_state else None, state.pool)
     checkpoints = _checkpoints(v, mode)
@@ -46,7 +46,7 @@ def forward(v: Operands, mode: Mode) -> Results:
 
     first = initial, checkpoints.empty() if mode.checkpoints else None
     (state, saved), outputs = walk(
-        advance, first, per_step(v), {"y": v.x}, v.x.ndim - 2, CHUNK, mode.reverse
+        advance, first, per_step(AXES, v), {"y": v.x}, v.x.ndim - 2, CHUNK, mode.reverse
     )
     saved = None if saved is None else checkpoints.trim(saved)
     return Results(outputs["y"], state.h if mode.final_state else None, state.pool, saved)
@@ -60,7 +60,7 @@ def backward(v: Operands, upstream: Upstream, mode: Mode) -> Operands:
         for name, value in present(v).items()
         if name in WEIGHTS
     }
-    step_types = {name: kind for name, kind in types.items() if name in per_step(v)}
+    step_types = {name: kind for name, kind in types.items() if name in per_step(AXES, v)}
 
     def retreat(carry: Carry, place: Array, steps: Arrays) -> tuple[Carry, Arrays]:
         def replay(moving: Arrays, state: State) -> tuple[Array, State]:
@@ -74,7 +74,7 @@ def backward(v: Operands, upstream: Upstream, mode: Mode) -> Operands:
 
     dlast = State(state_or_zero(v, upstream.grad_final_state), upstream.grad_pool)
     last = dlast, jax.tree.map(jnp.zeros_like, weights)
-    inputs = per_step(v) | {"grad_y": upstream.grad_y}
+    inputs = per_step(AXES, v) | {"grad_y": upstream.grad_y}
     (dinitial, dweights), dsteps = walk(
         retreat, last, inputs, step_types, v.x.ndim - 2, CHUNK, not mode.reverse
     )
@@ -85,10 +85,6 @@ def backward(v: Operands, upstream: Upstream, mode: Mode) -> Operands:
 def _checkpoints(v: Operands, mode: Mode) -> Checkpoints:
     initial = state_or_zero(v, v.initial_state)
     return Checkpoints(initial, v.x.ndim - 2, v.x.shape[-2], CHUNK, mode.reverse)
-
-
-def _known_within(size: int, sizes: range) -> bool:
-    return not jax.export.is_symbolic_dim(size) and size in sizes
 
 
 def _scan_chunk(

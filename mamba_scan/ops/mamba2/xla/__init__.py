@@ -14,14 +14,14 @@ from jax import Array, lax
 from mamba_scan._rounding import ceil_div
 from mamba_scan.core.arrays import Arrays
 from mamba_scan.core.chunks import Checkpoints, recomputed, resize, walk
-from mamba_scan.core.operator import Results, Upstream
+from mamba_scan.core.operator import Results, Upstream, gradient_types, per_step
 from mamba_scan.ops.mamba2 import reference
 from mamba_scan.ops.mamba2.operands import (
+    AXES,
     CHUNK,
     Mode,
     Operands,
     checkpoint_dtype,
-    per_step,
     state_or_zero,
 )
 from mamba_scan.ops.mamba2.xla import pieces
@@ -49,7 +49,7 @@ def forward(v: Operands, mode: Mode) -> Results:
 
     first = checkpoints.initial, v.pool, checkpoints.empty() if mode.checkpoints else None
     (state, pool, saved), outputs = walk(
-        visit, first, per_step(v), {"y": v.x}, chunks.time, CHUNK, mode.reverse
+        visit, first, per_step(AXES, v), {"y": v.x}, chunks.time, CHUNK, mode.reverse
     )
     final = state if mode.final_state and pool is None else None
     return Results(outputs["y"], final, pool, None if saved is None else checkpoints.trim(saved))
@@ -58,11 +58,8 @@ def forward(v: Operands, mode: Mode) -> Results:
 def backward(v: Operands, upstream: Upstream, mode: Mode) -> Operands:
     assert upstream.checkpoints is not None
     chunks, entering = _Chunks(v, mode), _checkpoints(v, mode).reader(upstream.checkpoints)
-    types = {
-        name: jax.ShapeDtypeStruct(value.shape, value.dtype if name in ("x", "z") else v.dt.dtype)
-        for name, value in per_step(v).items()
-        if jnp.issubdtype(value.dtype, jnp.floating)
-    }
+    inputs = per_step(AXES, v)
+    types = {name: kind for name, kind in gradient_types(AXES, v).items() if name in inputs}
 
     def replay(state: Array, steps: Arrays) -> tuple[Array, Array]:
         if v.pool is not None:
@@ -87,7 +84,7 @@ def backward(v: Operands, upstream: Upstream, mode: Mode) -> Operands:
     dstate = state_or_zero(v, upstream.grad_final_state)
     zeros = jnp.zeros_like(dstate, shape=dstate.shape[:-3] + dstate.shape[-2:])
     last = dstate, upstream.grad_pool, None if v.d is None else zeros
-    inputs = per_step(v) | {"grad_y": upstream.grad_y}
+    inputs |= {"grad_y": upstream.grad_y}
     (dstate, dpool, dd), found = walk(
         visit, last, inputs, types, chunks.time, CHUNK, not mode.reverse
     )
