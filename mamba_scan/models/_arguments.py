@@ -11,7 +11,7 @@ from jax import Array
 from mamba_scan.models._documents import split_ids
 
 
-class Layout(NamedTuple):
+class Packing(NamedTuple):
     """Which sequence each token belongs to."""
 
     ids: Array | None = None
@@ -34,18 +34,20 @@ def is_traced(*trees: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def check_layout(
+def check_packing(
     shape: tuple[int, ...], segment_ids: Any = None, mask: Any = None, slots: Any = None
-) -> Layout:
+) -> Packing:
     if slots is not None and segment_ids is not None:
-        raise ValueError("slots and segment_ids exclude each other: slots part the sequences too.")
+        raise ValueError(
+            "slots and segment_ids exclude each other: slots also separate sequences."
+        )
     if segment_ids is not None:
         segment_ids = split_ids(integers("segment_ids", segment_ids, shape))
     if mask is not None:
         mask = integers("mask", mask, shape).astype(bool)
     if slots is not None:
         slots = narrowed(integers("slots", slots, shape))
-    return Layout(segment_ids, mask, slots)
+    return Packing(segment_ids, mask, slots)
 
 
 def integers(name: str, values: Any, shape: tuple[int, ...] | None = None) -> Any:
@@ -75,18 +77,22 @@ def narrowed(indices: Any) -> Any:
     return indices.clip(max(kind.min, limits.min), min(kind.max, limits.max)).astype(np.int32)
 
 
-def check_tokens(tokens: Any, axes: str, vocabulary: int, **options: Any) -> tuple[Any, Layout]:
-    """`axes` is "B, L" or "B", and `options` are those of `check_layout`."""
+def check_tokens(tokens: Any, axes: str, vocabulary: int, **options: Any) -> tuple[Any, Packing]:
+    """`axes` is "B, L" or "B", and `options` are those of `check_packing`."""
     tokens = integers("tokens", tokens)
     if tokens.ndim != len(axes.split()):
         raise ValueError(f"tokens has shape {tokens.shape}; expected [{axes}].")
-    layout = check_layout(tokens.shape, **options)
-    if not is_traced(tokens, layout.mask, layout.slots):
-        live = layout.live
+    packing = check_packing(tokens.shape, **options)
+    if not is_traced(tokens, packing.mask, packing.slots):
+        live = packing.live
         ids = np.asarray(tokens) if live is None else np.asarray(tokens)[live]
-        if (bad := ids[(ids < 0) | (ids >= vocabulary)]).size:
-            raise ValueError(f"tokens has the id {bad[0]}; expected 0 to {vocabulary - 1}.")
-    return narrowed(tokens), layout
+        check_vocabulary("tokens", ids, vocabulary)
+    return narrowed(tokens), packing
+
+
+def check_vocabulary(name: str, ids: np.ndarray, size: int) -> None:
+    if (bad := ids[(ids < 0) | (ids >= size)]).size:
+        raise ValueError(f"{name} has the id {bad[0]}; expected 0 to {size - 1}.")
 
 
 def whole_number(name: str, value: Any, least: int) -> int:

@@ -8,8 +8,11 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
+from mamba_scan._rounding import ceil_div
+
 # Up to here a product on a CPU waits for its weights, not for arithmetic.
 _FEW_ROWS = 64
+_CACHED_WEIGHTS = 1 << 16  # in float32, so many stay in a core's own cache
 
 
 def promoted(*dtypes: DTypeLike) -> jnp.dtype:
@@ -55,7 +58,20 @@ def _without_copying(inputs: Array, weight: Array) -> Array:
     if weight.dtype.itemsize > 2:
         # The barrier stops XLA from swapping the operands back.
         return jnp.moveaxis(jax.lax.optimization_barrier(_inner(weight, inputs)), 0, -1)
+    if weight.dtype == jnp.float16 and not any(jax.typeof(weight).sharding.spec):
+        return _in_blocks(widened(inputs), weight)
     if inputs.size == inputs.shape[-1]:
         sums = (widened(weight) * widened(inputs).reshape(1, -1)).sum(1)
         return sums.reshape(*inputs.shape[:-1], -1)
     return _inner(inputs, weight)
+
+
+def _in_blocks(inputs: Array, weight: Array) -> Array:
+    """XLA has no float16 product on a CPU, and would write out all of `weight` in float32.
+
+    A loop cannot run along an axis that is sharded, so `weight` must be whole.
+    """
+    most = ceil_div(_CACHED_WEIGHTS, weight.shape[1])
+    rows = max(n for n in range(1, most + 1) if len(weight) % n == 0)  # a remainder costs a copy
+    sums = jax.lax.map(lambda row: _inner(widened(row), inputs), weight, batch_size=rows)
+    return jnp.moveaxis(sums, 0, -1)

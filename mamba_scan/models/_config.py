@@ -106,11 +106,8 @@ def _check_numbers(config: Config) -> None:
     for name, value in vars(config).items():
         if isinstance(value, list):  # a config is hashed, as a static part of its model
             object.__setattr__(config, name, tuple(value))
-        if (
-            isinstance(value, bool)
-            or not isinstance(value, int | float | np.number)
-            or "token" in name
-        ):
+        is_number = isinstance(value, int | float | np.number) and not isinstance(value, bool)
+        if not is_number or name.endswith("token_id"):
             continue
         low, high = 1, MAX_LAYERS if name == "num_hidden_layers" else MAX_SIZE
         if "eps" in name:

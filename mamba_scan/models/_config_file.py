@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mamba_scan._files import BadInput, convert, read_json
+from mamba_scan._rounding import round_up
 from mamba_scan.models._config import Config, Mamba2Config, MambaConfig
 
 NAME = "config.json"
@@ -118,7 +119,7 @@ def _from_mamba_ssm(settings: dict[str, Any], path: Path) -> tuple[type[Config],
     defaults = dict(vocab_size=50277, num_hidden_layers=64, n_groups=1, tie_word_embeddings=True)
     fields: dict[str, Any] = defaults | {renamed[k]: v for k, v in settings.items() if k in renamed}
     vocabulary = convert(fields["vocab_size"], int, path)
-    fields["vocab_size"] = vocabulary + -vocabulary % max(multiple, 1)
+    fields["vocab_size"] = round_up(vocabulary, max(multiple, 1))
     return kind, fields
 
 

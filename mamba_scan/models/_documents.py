@@ -39,9 +39,8 @@ def follow(
     marked = jnp.pad(ids, [(0, 0), (0, 0), (1, 0)], constant_values=np.uint32(1))
     memories = jnp.pad(marked, [(0, 0), (1, 0), (0, 0)])
     is_first = jnp.arange(memories.shape[1]) == 0
-    memories = jnp.where(
-        is_first[None, :, None], before[:, None], memories
-    )  # however it is sharded
+    # Selected rather than joined, so that `before` may be sharded in any way.
+    memories = jnp.where(is_first[None, :, None], before[:, None], memories)
     if mask is not None:  # padding remembers what the token before it did
         places = jnp.where(mask, jnp.arange(1, mask.shape[1] + 1)[None], 0)
         latest = jax.lax.cummax(jnp.pad(places, [(0, 0), (1, 0)]), 1)

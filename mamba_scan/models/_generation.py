@@ -9,15 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from mamba_scan.models._arguments import integers, is_traced
+from mamba_scan._rounding import power_of_two_from
+from mamba_scan.models._arguments import check_vocabulary, integers, is_traced
 from mamba_scan.models._mixer import MixerState
 from mamba_scan.models._sampling import Sampler
 
 if TYPE_CHECKING:
     from mamba_scan.models._lm import MambaLM
 
-_SHORTEST_PIECE, _LONGEST_PIECE = 16, 512
-_LEAST_ROOM = 1024
+_SHORTEST_PIECE, _LONGEST_PIECE = 16, 512  # tokens of a prompt that one call reads
+_LEAST_ROOM = 1024  # new tokens that the decoding loop can hold
 
 
 def stop_table(stop_tokens: Any, vocabulary: int) -> np.ndarray:
@@ -31,8 +32,7 @@ def stop_table(stop_tokens: Any, vocabulary: int) -> np.ndarray:
     ids = np.asarray(integers("stop_tokens", listed))
     if ids.ndim > 1:
         raise ValueError(f"stop_tokens has shape {ids.shape}; expected a list of single ids.")
-    if (bad := ids[(ids < 0) | (ids >= vocabulary)]).size:
-        raise ValueError(f"stop_tokens has the id {bad[0]}; expected 0 to {vocabulary - 1}.")
+    check_vocabulary("stop_tokens", ids, vocabulary)
     table[ids] = True
     return table
 
@@ -52,15 +52,11 @@ def generate(
     traced = is_traced(hidden, model, prompts, mask, sampler)
     for piece in [(prompts, mask)] if traced else _pieces(np.asarray(prompts), np.asarray(mask)):
         hidden, states = _read(model, hidden, states, *piece)
-    room = count if traced else _power_of_two(count, _LEAST_ROOM)
+    room = count if traced else max(power_of_two_from(count), _LEAST_ROOM)
     new = _decode(model, hidden, states, sampler, stops, np.int32(count), room)
     if traced:
         return jnp.concatenate([prompts, new], 1)
     return jax.device_put(np.concatenate([np.asarray(prompts), np.asarray(new)[:, :count]], 1))
-
-
-def _power_of_two(size: int, least: int) -> int:
-    return max(least, 1 << (size - 1).bit_length())
 
 
 def _pieces(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:
@@ -68,7 +64,7 @@ def _pieces(*arrays: np.ndarray) -> Iterator[list[np.ndarray]]:
     for start in range(0, arrays[0].shape[1], _LONGEST_PIECE):
         piece = [values[:, start : start + _LONGEST_PIECE] for values in arrays]
         length = piece[0].shape[1]
-        padding = _power_of_two(length, _SHORTEST_PIECE) - length
+        padding = max(power_of_two_from(length), _SHORTEST_PIECE) - length
         yield [np.pad(values, [(0, 0), (0, padding)]) for values in piece]
 
 

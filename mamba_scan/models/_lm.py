@@ -14,12 +14,13 @@ from jax.typing import ArrayLike, DTypeLike
 
 from mamba_scan.core.slots import check_slots
 from mamba_scan.models import _checkpoint, _config_file, _generation, _weights
-from mamba_scan.models._arguments import Layout, check_tokens, whole_number
+from mamba_scan.models._arguments import Packing, check_tokens, whole_number
 from mamba_scan.models._arithmetic import product, rms_norm, widened
 from mamba_scan.models._config import Config, Mamba2Config
+from mamba_scan.models._initial import weight_types
 from mamba_scan.models._mamba1 import MambaMixer
 from mamba_scan.models._mamba2 import Mamba2Mixer
-from mamba_scan.models._mixer import Mixer, MixerState, Scan, weight_types
+from mamba_scan.models._mixer import Mixer, MixerState, Scan
 from mamba_scan.models._sampling import Sampler
 
 
@@ -175,22 +176,22 @@ class MambaLM(eqx.Module):
             key: a JAX random key.
         """
         size = self.config.vocab_size
-        prompts, layout = check_tokens(tokens, "B, L", size, mask=mask)
+        prompts, packing = check_tokens(tokens, "B, L", size, mask=mask)
         count = whole_number("max_new_tokens", max_new_tokens, least=0)
         sampler = Sampler.checked(temperature, top_k, top_p, key)
         stops = _generation.stop_table(stop_tokens, size)
-        return _generation.generate(self, prompts, layout.mask, count, sampler, stops)
+        return _generation.generate(self, prompts, packing.mask, count, sampler, stops)
 
-    def _check_states(self, states: Any, tokens: Array, layout: Layout) -> list[MixerState]:
+    def _check_states(self, states: Any, tokens: Array, packing: Packing) -> list[MixerState]:
         expected = f"expected a list of {len(self.layers)}, as from init_states or prefill"
         if not isinstance(states, Sequence) or not all(isinstance(s, MixerState) for s in states):
             raise ValueError(f"states does not hold each layer's MixerState; {expected}.")
         if len(states) != len(self.layers):
             raise ValueError(f"states has {len(states)} entries; {expected}.")
         for layer, state in zip(self.layers, states, strict=True):
-            layer.mixer.check_state(state, layout, tokens.shape)
-        if layout.slots is not None:  # the operators, under our jit, cannot see their values
-            check_slots(layout.slots, layout.mask, len(states[0].scan), tokens.ndim == 1)
+            layer.mixer.check_state(state, packing, tokens.shape)
+        if packing.slots is not None:  # the operators, under our jit, cannot see their values
+            check_slots(packing.slots, packing.mask, len(states[0].scan), tokens.ndim == 1)
         return list(states)
 
 
@@ -199,7 +200,7 @@ class _Choices(NamedTuple):
     scan: Scan | None = None
     remat: bool = False
     whole: bool = False
-    """Compiles sooner, but copies the states that pass through a layer."""
+    """Whether XLA keeps a layer as one function. That compiles sooner, but copies its states."""
 
 
 @functools.partial(jax.jit, static_argnames="epsilon")
@@ -208,8 +209,8 @@ def _logits(hidden: Array, norm: Array, head: Array, epsilon: float) -> Array:
 
 
 @functools.partial(jax.jit, static_argnames="choices")
-def _all_logits(model: MambaLM, tokens: Array, layout: Layout, choices: _Choices) -> Array:
-    return model.logits(_through_layers(model, None, tokens, layout, choices)[0])
+def _all_logits(model: MambaLM, tokens: Array, packing: Packing, choices: _Choices) -> Array:
+    return model.logits(_through_layers(model, None, tokens, packing, choices)[0])
 
 
 @functools.partial(jax.jit, static_argnames="choices")
@@ -217,28 +218,28 @@ def _through_layers(
     model: MambaLM,
     states: list[MixerState] | None,
     tokens: Array,
-    layout: Layout,
+    packing: Packing,
     choices: _Choices,
 ) -> tuple[Array, list[MixerState]]:
-    hidden, after = _embed(model.embeddings, tokens, layout), []
+    hidden, after = _embed(model.embeddings, tokens, packing), []
     if model.config.residual_in_fp32:
         hidden = widened(hidden)
     through = _jitted_layer(choices.whole)
     for i, layer in enumerate(model.layers):
         state = None if states is None else states[i]
-        hidden, state = through(layer, hidden, state, layout, model.config, choices)
+        hidden, state = through(layer, hidden, state, packing, model.config, choices)
         after.append(state)
     return hidden, after
 
 
-def _embed(table: Array, tokens: Array, layout: Layout) -> Array:
+def _embed(table: Array, tokens: Array, packing: Packing) -> Array:
     unknown = (tokens < 0) | (tokens >= len(table))
     rows = jax.typeof(tokens).sharding  # on an explicit mesh, a gather must be told
     placed = rows if rows.mesh.explicit_axes else None
     vectors = table.at[jnp.where(unknown, 0, tokens)].get(mode="clip", out_sharding=placed)
-    if (live := layout.live) is not None:
+    if (live := packing.live) is not None:
         unknown &= live
-    if tokens.ndim == 2 and layout.ids is None and layout.slots is None:
+    if tokens.ndim == 2 and packing.ids is None and packing.slots is None:
         unknown = unknown.any(1, keepdims=True)  # the row is one sequence
     return jnp.where(unknown[..., None], jnp.nan, vectors)
 
@@ -259,14 +260,14 @@ def _through_layer(
     layer: _Layer,
     hidden: Array,
     state: MixerState | None,
-    layout: Layout,
+    packing: Packing,
     config: Config,
     choices: _Choices,
 ) -> tuple[Array, MixerState]:
     def run(layer: _Layer, hidden: Array, state: MixerState | None) -> tuple[Array, MixerState]:
         inputs = rms_norm(hidden, layer.norm, config.layer_norm_epsilon)
         change, state = layer.mixer.mix(
-            inputs, state, layout, implementation=choices.implementation, scan=choices.scan
+            inputs, state, packing, implementation=choices.implementation, scan=choices.scan
         )
         return hidden + change.astype(hidden.dtype), state
 

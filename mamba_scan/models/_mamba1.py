@@ -9,16 +9,10 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from mamba_scan import compute_mamba_scan, mamba_step
+from mamba_scan.models import _initial
 from mamba_scan.models._arithmetic import product, project, rms_norm, widened
 from mamba_scan.models._config import MambaConfig
-from mamba_scan.models._mixer import (
-    Mixer,
-    Scan,
-    cast,
-    initial_dt_bias,
-    initial_out_proj,
-    weight_types,
-)
+from mamba_scan.models._mixer import Mixer, Scan
 
 
 class MambaMixer(Mixer):
@@ -39,16 +33,16 @@ class MambaMixer(Mixer):
 
     def __init__(self, config: MambaConfig, *, key: Array, dtype: DTypeLike | None = None) -> None:
         width, channels, states = config.hidden_size, config.channels, config.state_size
-        keys, (dtype, precise) = iter(jax.random.split(key, 6)), weight_types(dtype)
+        keys, (dtype, precise) = iter(jax.random.split(key, 6)), _initial.weight_types(dtype)
 
         def linear(inputs: int, outputs: int, bias: bool) -> eqx.nn.Linear:
-            return cast(eqx.nn.Linear(inputs, outputs, bias, key=next(keys)), dtype)
+            return _initial.linear(inputs, outputs, bias, next(keys), dtype)
 
         self.in_proj = linear(width, 2 * channels, config.use_bias)
         self.conv1d = linear(config.conv_kernel, channels, config.use_conv_bias)
         self.x_proj = linear(channels, config.rank + 2 * states, False)
-        self.out_proj = cast(initial_out_proj(config, next(keys)), dtype)
-        dt_bias = initial_dt_bias(channels, next(keys), precise)
+        self.out_proj = _initial.out_proj(config, next(keys), dtype)
+        dt_bias = _initial.dt_bias(channels, next(keys), precise)
         self.dt_proj = eqx.tree_at(lambda v: v.bias, linear(config.rank, channels, True), dt_bias)
         self.A_log = jnp.tile(jnp.log(jnp.arange(1, states + 1, dtype=precise)), (channels, 1))
         self.D = jnp.ones(channels, precise)

@@ -10,16 +10,10 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from mamba_scan import compute_mamba2_scan, mamba2_step
+from mamba_scan.models import _initial
 from mamba_scan.models._arithmetic import rms_norm, widened
 from mamba_scan.models._config import Mamba2Config
-from mamba_scan.models._mixer import (
-    Mixer,
-    Scan,
-    cast,
-    initial_dt_bias,
-    initial_out_proj,
-    weight_types,
-)
+from mamba_scan.models._mixer import Mixer, Scan
 
 
 class Mamba2Mixer(Mixer):
@@ -40,18 +34,18 @@ class Mamba2Mixer(Mixer):
     def __init__(self, config: Mamba2Config, *, key: Array, dtype: DTypeLike | None = None) -> None:
         channels, heads = config.channels, config.heads
         convolved = channels + 2 * config.n_groups * config.state_size
-        keys, (dtype, precise) = iter(jax.random.split(key, 5)), weight_types(dtype)
+        keys, (dtype, precise) = iter(jax.random.split(key, 5)), _initial.weight_types(dtype)
 
         def linear(inputs: int, outputs: int, bias: bool) -> eqx.nn.Linear:
-            return cast(eqx.nn.Linear(inputs, outputs, bias, key=next(keys)), dtype)
+            return _initial.linear(inputs, outputs, bias, next(keys), dtype)
 
         self.in_proj = linear(config.hidden_size, channels + convolved + heads, config.use_bias)
         self.conv1d = linear(config.conv_kernel, convolved, config.use_conv_bias)
-        self.dt_bias = initial_dt_bias(heads, next(keys), precise)
+        self.dt_bias = _initial.dt_bias(heads, next(keys), precise)
         self.A_log = jnp.log(jax.random.uniform(next(keys), (heads,), precise, 1, 16))
         self.D = jnp.ones(heads, precise)
         self.norm = jnp.ones(channels, dtype)
-        self.out_proj = cast(initial_out_proj(config, next(keys)), dtype)
+        self.out_proj = _initial.out_proj(config, next(keys), dtype)
         self.config = config
 
     def _operators(self) -> tuple[Scan, Scan]:

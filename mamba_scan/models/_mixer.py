@@ -1,24 +1,21 @@
 """What Mamba's blocks share: a projection, a short convolution, a scan, and a projection back."""
 
 import abc
-import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import ArrayLike, DTypeLike
+from jax.typing import ArrayLike
 
 from mamba_scan import causal_conv1d, causal_conv1d_step
 from mamba_scan.models import _documents
-from mamba_scan.models._arguments import Layout, check_layout
+from mamba_scan.models._arguments import Packing, check_packing
 from mamba_scan.models._arithmetic import project, promoted
-from mamba_scan.models._config import Config
 
 Scan = Callable[..., Any]
-Tree = TypeVar("Tree")
 
 
 class MixerState(NamedTuple):
@@ -59,10 +56,10 @@ class Mixer(eqx.Module):
         `scan` is a function to call in place of the block's own scan.
         """
         self._check_inputs(inputs, "B, L")
-        layout = check_layout(inputs.shape[:-1], segment_ids, mask, slots)
-        self.check_state(state, layout, inputs.shape[:-1])
+        packing = check_packing(inputs.shape[:-1], segment_ids, mask, slots)
+        self.check_state(state, packing, inputs.shape[:-1])
         return self.mix(
-            inputs, state, layout, reverse=reverse, implementation=implementation, scan=scan
+            inputs, state, packing, reverse=reverse, implementation=implementation, scan=scan
         )
 
     def step(
@@ -75,9 +72,9 @@ class Mixer(eqx.Module):
     ) -> tuple[Array, MixerState]:
         """Like `prefill`, for one token a row: `inputs` is `[B, hidden_size]`."""
         self._check_inputs(inputs, "B")
-        layout = check_layout(inputs.shape[:-1], slots=slots)
-        self.check_state(state, layout, inputs.shape[:-1])
-        return self.mix(inputs, state, layout, implementation=implementation)
+        packing = check_packing(inputs.shape[:-1], slots=slots)
+        self.check_state(state, packing, inputs.shape[:-1])
+        return self.mix(inputs, state, packing, implementation=implementation)
 
     def init_state(self, n: int) -> MixerState:
         """The state of `n` sequences that have not begun."""
@@ -89,15 +86,15 @@ class Mixer(eqx.Module):
             _documents.no_document(n),
         )
 
-    def check_state(self, state: Any, layout: Layout, tokens: tuple[int, ...]) -> None:
+    def check_state(self, state: Any, packing: Packing, tokens: tuple[int, ...]) -> None:
         """Whether `state` suits tokens of this shape, `[B, L]` or `[B]`."""
-        if state is None and layout.slots is not None:
+        if state is None and packing.slots is not None:
             raise ValueError("slots needs states, the pool whose entries it names.")
         if state is None and len(tokens) == 2:
             return
         if not isinstance(state, MixerState):
             raise TypeError(f"state is a {type(state).__name__}; expected a MixerState.")
-        entries = tokens[0] if layout.slots is None else len(state.scan)
+        entries = tokens[0] if packing.slots is None else len(state.scan)
         found, expected = (state.history.shape, state.scan.shape), self._state_shapes(entries)
         if found != expected:
             raise ValueError(f"the states have shapes {found}; expected {expected}.")
@@ -106,7 +103,7 @@ class Mixer(eqx.Module):
         self,
         inputs: Array,
         state: MixerState | None,
-        layout: Layout,
+        packing: Packing,
         *,
         reverse: bool = False,
         implementation: str | None = None,
@@ -114,23 +111,23 @@ class Mixer(eqx.Module):
     ) -> tuple[Array, MixerState]:
         """`prefill` or `step`, by the axes of `inputs`, once all arguments are checked."""
         one_token = inputs.ndim == 2
-        if (live := layout.live) is not None:
+        if (live := packing.live) is not None:
             inputs = jnp.where(live[..., None], inputs, 0)
         # A stand-in for the scan need not know the keywords that are not in use.
         chosen = {
             "reverse": reverse or None,
             "implementation": implementation,
-            "slots": layout.slots,
+            "slots": packing.slots,
         }
         options: dict[str, Any] = {name: v for name, v in chosen.items() if v is not None}
 
         history, scanned, document = state or (None, None, _documents.no_document(len(inputs)))
         if not one_token:
-            options |= {"segment_ids": None, "mask": layout.mask, "return_final_state": True}
-        if layout.ids is not None:
+            options |= {"segment_ids": None, "mask": packing.mask, "return_final_state": True}
+        if packing.ids is not None:
             before = _documents.no_document(len(inputs)) if document is None else document
             options["segment_ids"], opening, document = _documents.follow(
-                before, layout.ids, layout.mask, reverse
+                before, packing.ids, packing.mask, reverse
             )
             history, scanned = jax.tree.map(lambda v: _zeroed(v, opening), (history, scanned))
 
@@ -145,9 +142,10 @@ class Mixer(eqx.Module):
         projected = project(self.in_proj, inputs)
         x, *bypassing = self._split(projected)
         taps = x, self.conv1d.weight.T, self.conv1d.bias
-        only_scans = {"implementation": None} if implementation == "pallas" else {}
+        # "pallas" has no convolution, so there it gets the default.
+        back_end = {"implementation": None} if implementation == "pallas" else {}
         x, history = run(
-            causal_conv1d, causal_conv1d_step, history, *taps, activation="silu", **only_scans
+            causal_conv1d, causal_conv1d_step, history, *taps, activation="silu", **back_end
         )
         arrays, keywords = self._scan_arguments(x, *bypassing)
         own_scan, step = self._operators()
@@ -186,28 +184,3 @@ class Mixer(eqx.Module):
 
 def _zeroed(state: Array, rows: Array) -> Array:
     return jnp.where(rows.reshape(-1, *[1] * (state.ndim - 1)), 0, state)
-
-
-def initial_out_proj(config: Config, key: Array) -> eqx.nn.Linear:
-    """Scaled so that the sum over all layers starts at the same size, whatever the depth."""
-    layer = eqx.nn.Linear(config.channels, config.hidden_size, config.use_bias, key=key)
-    scaled = layer.weight / math.sqrt(config.num_hidden_layers)
-    return eqx.tree_at(lambda layer: layer.weight, layer, scaled)
-
-
-def initial_dt_bias(size: int, key: Array, dtype: DTypeLike) -> Array:
-    """As in the paper: the step sizes start log-uniform from 0.001 to 0.1."""
-    dt = 1e-3 * jnp.exp(jax.random.uniform(key, (size,)) * math.log(100))
-    return jnp.log(jnp.expm1(dt)).astype(dtype)
-
-
-def weight_types(dtype: DTypeLike | None) -> tuple[jnp.dtype, jnp.dtype]:
-    """That of most weights, and that of the few which the scan reads in float32 at least."""
-    dtype = jax.dtypes.canonicalize_dtype(float if dtype is None else dtype)
-    if dtype.name not in ("float32", "bfloat16", "float16", "float64"):
-        raise TypeError(f"dtype is {dtype}; expected float32, bfloat16, float16 or float64.")
-    return dtype, promoted(dtype, jnp.float32)
-
-
-def cast(tree: Tree, dtype: DTypeLike) -> Tree:
-    return jax.tree.map(lambda leaf: leaf.astype(dtype), tree)

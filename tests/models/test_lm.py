@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax.sharding import AxisType
 
-from mamba_scan.models import MambaLM, _lm
+from mamba_scan.models import MambaLM, _arithmetic, _lm
 from tests.models.small import CONFIGS, TOKENS, assert_same, assert_same_bits, small_model
 from tests.support import cases
 
@@ -99,6 +99,23 @@ def test_bfloat16_under_strict_promotion(either):
         jax.eval_shape(jax.grad(lambda model: model(TOKENS).sum()), narrow)
     assert got.dtype == "float32"
     assert cases.error(got, np.asarray(rounded(TOKENS))[:1, 11]) < 0.05
+
+
+@pytest.mark.parametrize("shape", [(48, 4096), (37, 4096), (5, 16)], ids=str)
+def test_a_float16_product_of_few_rows(shape):
+    rng = np.random.default_rng(0)
+    inputs, weight = (rng.standard_normal(s).astype("float16") for s in ((2, 3, shape[1]), shape))
+    got = jax.jit(_arithmetic.product)(inputs, weight)
+    assert_same(got, np.float64(inputs) @ np.float64(weight).T)
+
+
+@pytest.mark.parametrize("specs", [(("x",), ()), ((), ("x",))], ids=["inputs", "weight"])
+def test_a_float16_product_on_an_explicit_mesh(specs):
+    ones = np.ones((4, 8), "float16")
+    mesh = jax.make_mesh((2,), ("x",), (AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+    with jax.set_mesh(mesh):
+        got = jax.jit(_arithmetic.product)(*(jax.device_put(ones, jax.P(*s)) for s in specs))
+    np.testing.assert_array_equal(got, np.full((4, 4), 8))
 
 
 @pytest.mark.parametrize(("weights", "kept"), [("float32", "bfloat16"), ("bfloat16", "float32")])
