@@ -176,6 +176,7 @@ def test_memory(name, length):
     assert backward.memory_analysis().temp_size_in_bytes < 4 * np.prod(shape) / 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["numba", "xla"])
 def test_ten_times_the_length_takes_at_most_eleven_times_the_memory(name):
     def needed(length):

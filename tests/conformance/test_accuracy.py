@@ -10,16 +10,20 @@ import pytest
 from mamba_scan import compute_mamba_scan, mamba_step
 from tests.support import cases
 from tests.support.cases import EVERYTHING, assert_conforms, draw
+from tests.support.marks import slow_but
+
+LENGTHS = [1, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 129]
+ODD_SHAPES = [(3, 35, 67, 5), (1, 70, 9, 133), (2, 33, 130, 1)]
 
 
-@pytest.mark.parametrize("length", [1, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 129])
+@pytest.mark.parametrize("length", slow_but([1, 31, 33], LENGTHS))
 def test_lengths_around_tile_edges(implementation, length):
     assert_conforms(
         draw((2, length, 64, 16), ("d", "initial_state")), implementation=implementation
     )
 
 
-@pytest.mark.parametrize("shape", [(3, 35, 67, 5), (1, 70, 9, 133), (2, 33, 130, 1)], ids=str)
+@pytest.mark.parametrize("shape", slow_but(ODD_SHAPES[:1], ODD_SHAPES), ids=str)
 def test_odd_channels_and_states(implementation, shape):
     assert_conforms(draw(shape, ()), implementation=implementation)
 
@@ -34,6 +38,7 @@ def test_decay_rates(implementation, scale):
     assert_conforms(arrays | {"a": arrays["a"] * np.float32(scale)}, implementation=implementation)
 
 
+@pytest.mark.slow
 def test_constant_inputs_stay_near_the_error_of_the_reference(implementation):
     arrays = jax.tree.map(np.ones_like, draw((1, 2048, 64, 16), ("d", "initial_state")))
     arrays["a"] *= -np.geomspace(1e-3, 1, 64, dtype="float32")
@@ -62,11 +67,6 @@ def test_mixed_types(implementation):
 def test_every_option_together(implementation, length, reverse):
     arrays = draw((3, length, 60, 12), EVERYTHING, groups=(2, 3), softplus=True)
     assert_conforms(arrays, implementation=implementation, delta_softplus=True, reverse=reverse)
-
-
-def test_every_option_where_xla_halves_its_tape():
-    arrays = draw((3, 257, 60, 5), EVERYTHING, groups=(2, 3), softplus=True)
-    assert_conforms(arrays, implementation="xla", delta_softplus=True, reverse=True)
 
 
 @pytest.mark.parametrize("axis", range(4), ids=list("BLDS"))

@@ -20,7 +20,7 @@ def run_with(poison, where, names, implementation, reverse):
     return cases.run(arrays, (dy, dfinal), **options), spots
 
 
-@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("reverse", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_within_a_document(implementation, poison, reverse):
     def middle_document(arrays):

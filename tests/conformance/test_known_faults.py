@@ -146,6 +146,7 @@ def test_the_state_does_not_overflow_float16(unit):
     assert y[-1] == 512
 
 
+@pytest.mark.slow
 def test_slow_decay_carries_the_gradient_all_the_way(unit):
     got = unit.gradients(np.ones(4100), dy=np.arange(4100) == 4099, a=-(2.0**-12))
     assert_allclose(got["dx"][0, 0], 0.3676, 1e-3)
@@ -165,6 +166,7 @@ def test_reverse(unit):
     assert_allclose(unit.scan([1, 2, 3], reverse=True)[0], [2.75, 3.5, 3], 1e-6)
 
 
+@pytest.mark.slow
 def test_higher_derivatives(unit):
     arrays = unit.arrays([1, 2, 3], initial_state=0)
 

@@ -50,7 +50,7 @@ def assert_accurate(op, got, want):
     ("dtype", "reverse"),
     [
         ("float32", True),
-        ("bfloat16", False),
+        pytest.param("bfloat16", False, marks=pytest.mark.slow),
         pytest.param("float32", False, marks=pytest.mark.slow),
         pytest.param("float16", True, marks=pytest.mark.slow),
     ],
@@ -70,6 +70,7 @@ def test_an_axis_of_size_zero(op, draw, axis):
     assert_accurate(op, run(function, arrays), operators.in_float64(function, arrays))
 
 
+@pytest.mark.slow
 def test_a_nan_stays_in_its_document_and_at_a_masked_step_reaches_nothing(op, draw):
     arrays, function = draw(None, operators.everything(op))
     length = arrays["x"].shape[1]

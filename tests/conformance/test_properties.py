@@ -72,6 +72,7 @@ def assert_same(got, want):
 seeds, cuts = st.integers(0, 1000), st.integers(1, LENGTH - 1)
 
 
+@pytest.mark.slow
 @examples(3)
 @given(seed=seeds, cut=cuts)
 def test_a_carried_state_joins_two_calls(scan, seed, cut):
@@ -81,6 +82,7 @@ def test_a_carried_state_joins_two_calls(scan, seed, cut):
     assert_same((np.concatenate([head, tail], 1), state), scan(arrays))
 
 
+@pytest.mark.slow
 @examples(3)
 @given(seed=seeds, cut=cuts)
 def test_packed_equals_separate(scan, seed, cut):

@@ -50,7 +50,11 @@ def specs(op, arrays, **axes):
     return {name: jax.P(*operators.spec(op, name, v, **axes)) for name, v in arrays.items()}
 
 
-@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit], ids=["auto", "explicit"])
+@pytest.mark.parametrize(
+    "kind",
+    [AxisType.Auto, pytest.param(AxisType.Explicit, marks=pytest.mark.slow)],
+    ids=["auto", "explicit"],
+)
 def test_batch_and_channels_are_sharded_with_nothing_gathered(op, kind):
     arrays, function = small_call(op, operators.everything(op) - {"groups"})
     mesh = jax.make_mesh((2, 2), ("rows", "channels"), (kind, kind), devices=jax.devices("cpu"))

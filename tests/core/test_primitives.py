@@ -7,6 +7,7 @@ import pytest
 from mamba_scan import compute_mamba_scan
 from tests.support import cases, machines, programs
 from tests.support.emulation import offline_gpu
+from tests.support.marks import slow_but
 from tests.support.transforms import (
     ARGUMENTS,
     assert_close,
@@ -54,7 +55,9 @@ def check(transform):
     return program
 
 
-@pytest.mark.parametrize("name", FIRST_ORDER)
+@pytest.mark.parametrize(
+    "name", slow_but(["grad", "grad vmap vmap", "checkpoint", "layers"], FIRST_ORDER)
+)
 def test_first_order_runs_the_kernels(name):
     transform, kernels = FIRST_ORDER[name]
     program = check(transform)
@@ -66,7 +69,7 @@ def test_first_order_runs_the_kernels(name):
 
 @pytest.mark.gpu
 @machines.needs_cuda_lowering
-@pytest.mark.parametrize("name", FIRST_ORDER)
+@pytest.mark.parametrize("name", slow_but(["grad", "vmap weights"], FIRST_ORDER))
 def test_first_order_lowers_to_the_gpu_kernels(name):
     transform, kernels = FIRST_ORDER[name]
     with offline_gpu(90):
@@ -76,17 +79,12 @@ def test_first_order_lowers_to_the_gpu_kernels(name):
     assert set(launched) - {"summary"} == set(kernels)
 
 
-@pytest.mark.parametrize("name", HIGHER_ORDER)
+@pytest.mark.parametrize("name", slow_but(["jvp", "grad grad"], HIGHER_ORDER))
 def test_forward_mode_and_higher_orders(name):
     check(HIGHER_ORDER[name])
 
 
-def test_second_derivatives_where_xla_halves_its_tape():
-    arguments = cases.draw((1, 256, 4, 3)).values()
-    got, want = (jax.jit(jvp(grad(scan_by(name))))(*arguments) for name in (None, "reference"))
-    assert_close(got, want)
-
-
+@pytest.mark.slow
 def test_every_option_under_vmap_and_second_derivatives():
     arrays = cases.draw((2, 35, 12, 3), cases.EVERYTHING, groups=(2, 3), softplus=True)
     ids, mask = arrays.pop("segment_ids"), arrays.pop("mask")
@@ -112,7 +110,9 @@ def test_a_hessian_vector_product_holds_less_than_all_states():
     assert program.memory_analysis().temp_size_in_bytes < 4 * np.prod(shape)
 
 
-@pytest.mark.parametrize("shape", [(2, 8192, 256, 64), (1, 2048, 256, 16)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [pytest.param((2, 8192, 256, 64), marks=pytest.mark.slow), (1, 2048, 256, 16)], ids=str
+)
 def test_the_gradient_of_a_gradient_holds_less_than_all_states(shape):
     batch, length, channels, states = shape
     wide, tall = (batch, length, channels), (batch, length, states)

@@ -63,7 +63,7 @@ def test_sound_kernels_are_proved_once_a_machine(proofs, op, dtype):
 @pytest.mark.parametrize(
     ("direction", "field", "message"),
     [
-        ("forward", "final_state", "state differs"),
+        pytest.param("forward", "final_state", "state differs", marks=pytest.mark.slow),
         ("backward", "a", "the gradient of a differs"),
         ("backward", "error", "RuntimeError: the assembler said no"),
     ],

@@ -158,7 +158,15 @@ def with_gradients(scan):
 
 
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=lambda kind: kind.name)
-@pytest.mark.parametrize(("groups", "shards"), [((4, 1), 4), ((2, 3), 4), ((4, 3), 2)], ids=str)
+@pytest.mark.parametrize(
+    ("groups", "shards"),
+    [
+        ((4, 3), 2),
+        pytest.param((4, 1), 4, marks=pytest.mark.slow),
+        pytest.param((2, 3), 4, marks=pytest.mark.slow),
+    ],
+    ids=str,
+)
 def test_channel_shards_respect_groups_with_every_option(kind, groups, shards):
     arrays = cases.draw((2, 35, 24, 3), cases.EVERYTHING, groups=groups, softplus=True)
     mesh, options = (
@@ -216,7 +224,9 @@ def split_in_time(arrays, check_vma=True, **options):
     return with_gradients(scan), arguments
 
 
-@pytest.mark.parametrize(("reverse", "check_vma"), [(False, True), (True, False)])
+@pytest.mark.parametrize(
+    ("reverse", "check_vma"), [(False, True), pytest.param(True, False, marks=pytest.mark.slow)]
+)
 def test_a_sequence_split_across_devices(reverse, check_vma):
     arrays = cases.draw((4, 160, 12, 3), cases.EVERYTHING, groups=(2, 3), softplus=True)
     ids, mask = arrays["segment_ids"], arrays["mask"]
