@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from mamba_scan.bench._host import Work
+from mamba_scan.bench import Work
 
 
 @dataclass(frozen=True)

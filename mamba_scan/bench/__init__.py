@@ -15,7 +15,7 @@ from mamba_scan.bench._cases import (
 from mamba_scan.bench._check import check
 from mamba_scan.bench._clock import device_lock, interleave
 from mamba_scan.bench._compare import ROUNDS, Run, compare, race, regressions
-from mamba_scan.bench._host import Host, describe
+from mamba_scan.bench._host import Host, Work, describe
 from mamba_scan.bench._parity import Truth
 from mamba_scan.bench._reading import read_record
 from mamba_scan.bench._records import (
@@ -51,6 +51,7 @@ __all__ = [
     "SideLike",
     "Truth",
     "Unsaved",
+    "Work",
     "Worker",
     "check",
     "collect",

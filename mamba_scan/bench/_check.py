@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from mamba_scan.bench import _parity
-from mamba_scan.bench._cases import DEFAULT_OP, FINAL_STATE, Arrays, Case, options_of
+from mamba_scan.bench._cases import (
+    DEFAULT_OP,
+    FINAL_STATE,
+    Arrays,
+    Case,
+    operator_named,
+    options_of,
+)
 from mamba_scan.bench._clock import device_lock
 from mamba_scan.bench._host import Work, describe
 from mamba_scan.bench._parity import Truth
@@ -66,7 +73,7 @@ def check(
 
 
 def default_cases(sides: list[Side], op: str = DEFAULT_OP) -> list[Case]:
-    operator = Case.tiny(op).operator
+    operator = operator_named(op)
     usual, chunk = Case.of(op, operator.usual_shape, "fwd_bwd"), operator.chunk or _CHUNK
     base = replace(usual, batch=2, seq=1025, dim=max(2, _CHANNELS // (usual.head_size or 1)))
     steps, channels = {chunk, 2 * chunk, 4 * chunk, 6 * chunk}, {base.shape[-2]}

@@ -15,8 +15,7 @@ from mamba_scan.bench._cases import Case, sha256
 from mamba_scan.bench._clock import device_lock
 from mamba_scan.bench._records import Record, Row, collect, new_record, with_progress
 from mamba_scan.bench._sides import Side, SideLike
-from mamba_scan.models import MambaConfig, MambaLM
-from mamba_scan.models._config import Config
+from mamba_scan.models import Mamba2Config, MambaConfig, MambaLM
 
 WINDOWS, WINDOW = 5, 2048
 TOKENS = WINDOWS * WINDOW
@@ -100,7 +99,7 @@ def gate(
         return collect(record, rows(), out, [side.table_path])
 
 
-def _case(config: Config, dtype: str) -> Case:
+def _case(config: MambaConfig | Mamba2Config, dtype: str) -> Case:
     """The scan of one window in one layer."""
     if isinstance(config, MambaConfig):
         return Case(1, WINDOW, config.channels, config.state_size, dtype=dtype)

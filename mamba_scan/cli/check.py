@@ -9,11 +9,7 @@ from mamba_scan.cli._arguments import SIDE, add_cases, add_out, cases, seed
 
 def add_arguments(parser: ArgumentParser) -> None:
     parser.add_argument("--implementation", default="default", metavar="SIDE", help=SIDE)
-    parser.add_argument(
-        "--against",
-        metavar="SIDE",
-        help="fail unless every bit matches this side's",
-    )
+    parser.add_argument("--against", metavar="SIDE", help="fail unless every bit matches this side")
     add_cases(parser)
     add_out(parser)
     parser.add_argument("--mode", choices=MODES)

@@ -38,9 +38,7 @@ def check_packing(
     shape: tuple[int, ...], segment_ids: Any = None, mask: Any = None, slots: Any = None
 ) -> Packing:
     if slots is not None and segment_ids is not None:
-        raise ValueError(
-            "slots and segment_ids exclude each other: slots also separate sequences."
-        )
+        raise ValueError("slots and segment_ids exclude each other: slots also separate sequences.")
     if segment_ids is not None:
         segment_ids = split_ids(integers("segment_ids", segment_ids, shape))
     if mask is not None:

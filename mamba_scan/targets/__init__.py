@@ -15,7 +15,7 @@ class Target(NamedTuple):
     default_on: str | None = None
     """The platform whose calls it serves unless another back end is named."""
     needs_proof: bool = False
-    """Whether its kernels are compared with `xla` before they become a new device's default."""
+    """Whether its kernels must match the reference before they become a new device's default."""
     in_process: bool = False
     """Whether a compiled program only names its kernels, which each process must then load."""
     exclusive: bool = False

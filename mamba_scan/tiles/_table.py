@@ -133,11 +133,9 @@ class Table:
         keys = sorted(self.entries, key=lambda key: key._replace(fill=key.fill or 0))
         entries = [key._asdict() | {"tiles": asdict(self.entries[key])} for key in keys]
         winners = [size._asdict() | {"implementation": name} for size, name in self.winners.items()]
-        text = json.dumps(head)[:-1]
-        for name, rows in (
-            {"entries": entries} | ({"winners": winners} if winners else {})
-        ).items():
-            # An entry to a line, so that a table reads and diffs as one.
+        lists = {"entries": entries, "winners": winners} if winners else {"entries": entries}
+        text = json.dumps(head).removesuffix("}")
+        for name, rows in lists.items():  # a row to a line, so that it reads and diffs as a table
             text += f', "{name}": [\n  ' + ",\n  ".join(map(json.dumps, rows)) + "\n]"
         return text + "}\n"
 
