@@ -1,4 +1,4 @@
-"""The convolution with bias and SiLU against its peers, and what its options cost.
+"""The convolution with bias and SiLU against XLA's own, and what its options cost.
 
 python -m benchmarks.convolution [B,L,D,W ...]
 """
@@ -12,17 +12,14 @@ from mamba_scan import causal_conv1d
 from mamba_scan.bench import Case, device_lock
 
 USUAL = ("bias", "activation")
-SHAPES = ("8,256,256,4", "3,700,1000,4", "1,1500,2560,4", "16,100,640,3")
+SHAPES = ("8,256,256,4", "1,1500,2560,4")
 
 
 def measure(text: str) -> None:
     for mode in ("fwd", "fwd_bwd"):
         case = Case.of("conv", tuple(map(int, text.split(","))), mode, "float32", USUAL)
         flagged = replace(case, options=(*USUAL, "segment_ids", "mask"))
-        others = {
-            "shifted multiplies": sampler(case.work(), conv_peers.shifted_multiplies),
-            "documents and a mask": sampler(flagged.work(), causal_conv1d),
-        }
+        others = {"documents and a mask": sampler(flagged.work(), causal_conv1d)}
         ours, title = sampler(case.work(), causal_conv1d), f"the plain call at {text}, {mode}"
         report(title, ours, others, rounds=21)
         grouped = sampler(case.work(), conv_peers.grouped_convolution)

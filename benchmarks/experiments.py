@@ -14,40 +14,59 @@ from mamba_scan.bench import Case, Record, Side, collect, compare, print_record
 from mamba_scan.core.operator import Shape
 from tuning import shape_set
 
-LAX_SCAN = "benchmarks.peers:lax_scan"
+FASTEST_PEERS = {
+    "mamba1": "benchmarks.peers:lax_scan",
+    "mamba2": "benchmarks.mamba2_peers:chunk_loop",
+    "conv": "benchmarks.conv_peers:shifted_multiplies",
+}
+USUAL_OPTIONS = {"conv": ("bias", "activation")}
+STEP_SIZES = {"mamba1": (1536, 16), "mamba2": (24, 64, 128), "conv": (1536, 4)}
+"""Those of mamba-130m and mamba2-130m."""
 
 
 def cases(
-    shapes: Sequence[Shape], modes: Sequence[str] = ("fwd", "fwd_bwd"), **more: Any
+    shapes: Sequence[Shape], modes: Sequence[str] = ("fwd", "fwd_bwd"), op: str = "mamba1"
 ) -> list[Case]:
-    return [Case(*shape, mode, **more) for shape in shapes for mode in modes]
+    options = USUAL_OPTIONS.get(op, ())
+    return [Case.of(op, shape, mode, options=options) for shape in shapes for mode in modes]
 
 
-def state_sizes(**settings: Any) -> Record:
-    """The default against `lax.scan`, from S = 16 to 128."""
-    shapes = [*shape_set("state-sizes"), (1, 2048, 1536, 16)]
-    return compare(LAX_SCAN, "default", cases(shapes), **settings | {"rounds": 10})
+def against_fastest(op: str, shapes: Sequence[Shape], **settings: Any) -> Record:
+    chosen = cases(shapes, op=op)
+    return compare(FASTEST_PEERS[op], ["default", "xla"], chosen, rounds=10, **settings)
 
 
 def judging(**settings: Any) -> Record:
-    """The default and `xla` against `lax.scan`, on shapes that nothing was tuned on."""
-    return _both_against_lax_scan("judging", **settings)
+    """The selective scan against `lax.scan`, on shapes that nothing was tuned on."""
+    return against_fastest("mamba1", shape_set("judging"), **settings)
+
+
+def judging_mamba2(**settings: Any) -> Record:
+    """Mamba-2 against the chunk loop, at mamba2-130m's shape and ones that nothing was tuned on."""
+    shapes = [(1, 2048, *STEP_SIZES["mamba2"]), *shape_set("judging-mamba2")]
+    return against_fastest("mamba2", shapes, **settings)
+
+
+def judging_conv(**settings: Any) -> Record:
+    """The convolution against shifted multiplies, on shapes that nothing was tuned on."""
+    return against_fastest("conv", shape_set("judging-conv"), **settings)
 
 
 def extremes(**settings: Any) -> Record:
-    """The default and `xla` against `lax.scan`, on odd, tiny and huge sizes."""
-    return _both_against_lax_scan("extremes", **settings)
+    """The selective scan against `lax.scan`, on odd, tiny and huge sizes."""
+    return against_fastest("mamba1", shape_set("extremes"), **settings)
 
 
-def _both_against_lax_scan(shapes: str, **settings: Any) -> Record:
-    chosen = cases(shape_set(shapes))
-    return compare(LAX_SCAN, ["default", "xla"], chosen, **settings | {"rounds": 10})
+def state_sizes(**settings: Any) -> Record:
+    """The selective scan against `lax.scan`, from S = 16 to 128."""
+    chosen = cases(shape_set("state-sizes"))
+    return compare(FASTEST_PEERS["mamba1"], "default", chosen, rounds=10, **settings)
 
 
 def other_libraries(**settings: Any) -> Record:
     """Every installed peer against the default."""
     sides = [f"benchmarks.peers:{name}" for name in peers.installed() if name != "lax_scan"]
-    return compare("default", sides, cases([(8, 1024, 128, 16)]), **settings | {"rounds": 10})
+    return compare("default", sides, cases([(8, 1024, 128, 16)]), rounds=10, **settings)
 
 
 def fixed_tiles(out: Path, **settings: Any) -> Record:
@@ -64,15 +83,28 @@ def fixed_tiles(out: Path, **settings: Any) -> Record:
     return collect(records[0], [record["results"][0] for record in records[1:]], out)
 
 
-def step(**settings: Any) -> Record:
-    """`mamba_step` against the same step in plain JAX."""
-    chosen = cases([(1, 1, 1536, 16), (64, 1, 1536, 16)], ["step"])
-    return compare("benchmarks.peers:plain_step", "default", chosen, **settings | {"rounds": 40})
+def step(out: Path, **settings: Any) -> Record:
+    """Each operator's single step against the same in plain JAX."""
+    records = []
+    for op, sizes in STEP_SIZES.items():
+        plain = FASTEST_PEERS[op].partition(":")[0] + ":plain_step"
+        chosen = cases([(batch, 1, *sizes) for batch in (1, 64)], ["step"], op)
+        records.append(compare(plain, "default", chosen, rounds=40, **settings))
+    return collect(records[0], [row for record in records[1:] for row in record["results"]], out)
 
 
 EXPERIMENTS: dict[str, Callable[..., Record]] = {
-    function.__name__.replace("_", "-"): function
-    for function in (other_libraries, state_sizes, fixed_tiles, step, judging, extremes)
+    run.__name__.replace("_", "-"): run
+    for run in (
+        judging,
+        judging_mamba2,
+        judging_conv,
+        extremes,
+        state_sizes,
+        fixed_tiles,
+        other_libraries,
+        step,
+    )
 }
 
 

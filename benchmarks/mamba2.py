@@ -1,4 +1,4 @@
-"""Mamba-2 on the CPU, as ratios from interleaved rounds.
+"""Mamba-2 on the CPU: its share of the processor's peak, and what documents and length cost.
 
 python -m benchmarks.mamba2 [--part NAME]... [--shape B,L,H,P,S]...
 """
@@ -13,33 +13,19 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks import mamba2_peers
 from benchmarks.floor import multiply_adds
 from benchmarks.overheads import Sampler, report, sampler
-from mamba_scan import compute_mamba2_scan, mamba2_step
+from mamba_scan import compute_mamba2_scan
 from mamba_scan.bench import Case, device_lock, interleave
 
 Shape = tuple[int, ...]
-SHAPES = [
-    (1, 2048, 24, 64, 128),
-    (1, 1024, 48, 32, 128),
-    (1, 512, 24, 128, 256),
-    (3, 700, 10, 72, 100),
-]
+SHAPES = [(1, 2048, 24, 64, 128)]
 MODES = ("fwd", "fwd_bwd")
 
 
-def scan(shape: Shape, mode: str, function: Any = compute_mamba2_scan, **arrays: Any) -> Sampler:
+def scan(shape: Shape, mode: str, **arrays: Any) -> Sampler:
     work = Case.of("mamba2", shape, mode).work()
-    return sampler(work, functools.partial(function, **jax.device_put(arrays)))
-
-
-def peers(shape: Shape, rounds: int) -> None:
-    for mode in MODES:
-        xla = functools.partial(compute_mamba2_scan, implementation="xla")
-        others = {"default": scan(shape, mode), "xla": scan(shape, mode, xla)}
-        base = scan(shape, mode, mamba2_peers.chunk_loop)
-        report(f"the chunk loop, {mode}, {shape}", base, others, rounds)
+    return sampler(work, functools.partial(compute_mamba2_scan, **jax.device_put(arrays)))
 
 
 def peak(shape: Shape, rounds: int) -> None:
@@ -70,15 +56,7 @@ def length(shape: Shape, rounds: int) -> None:
         report(f"{mode}, {short}", scan(short, mode), longer, rounds)
 
 
-def step(shape: Shape, rounds: int) -> None:
-    for batch in (1, 16):
-        one = (batch, 1, *shape[2:])
-        work = Case.of("mamba2", one, "step").work()
-        ours = {"default": sampler(work, mamba2_step)}
-        report(f"a plain step, {one}", sampler(work, mamba2_peers.plain_step), ours, rounds)
-
-
-PARTS = {part.__name__: part for part in (peers, peak, documents, length, step)}
+PARTS = {part.__name__: part for part in (peak, documents, length)}
 
 
 def main() -> None:
