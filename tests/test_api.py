@@ -121,6 +121,16 @@ def test_explain():
         explain(**ARRAYS, revers=True)
 
 
+def test_calls_too_thin_for_the_kernels_go_to_xla():
+    rows = cases.draw((600, 2, 3, 1), cases.EVERYTHING)
+    assert explain(**rows).implementation == "xla"
+    assert explain(**rows, implementation="numba").implementation == "numba"
+    assert explain(**cases.draw((600, 2, 3, 2))).implementation == "numba"
+    cases.assert_conforms(rows)
+    for shape, wanted in {(1, 1, 64): "xla", (9, 1, 64): "numba", (1, 99, 3): "xla"}.items():
+        assert explain(ones(*shape), ones(4, shape[2]), op="conv").implementation == wanted
+
+
 @pytest.mark.parametrize("device", ["H100", "sm_90", "CPU", "", 0])
 def test_explain_refuses_what_is_no_platform(device):
     with pytest.raises(ValueError, match=r"device is .*'cpu', 'cuda', 'rocm', 'tpu', 'gpu'"):

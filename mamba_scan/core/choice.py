@@ -129,13 +129,16 @@ def warn_if_curable(choice: Explanation) -> None:
 
 
 def _by_default(op: Operator, request: Request, problem: Problem, platform: str) -> Explanation:
-    """The platform's usual back end, unless `tune` found the other faster, or the kernels fail."""
+    """The platform's usual back end, unless another is known to be faster, or the kernels fail."""
     usual, reason = _DEFAULTS.get(platform, "xla"), f"the default on {platform}"
     if not (name := _DEFAULTS.get(platform) or running_on(platform)):
         return Explanation("xla", reason)
     try:
         kind, device = _probe(op, name, problem, platform)
-        if (winner := _tuned_winner(kind, device, problem) or usual) != usual:
+        tuned = _tuned_winner(kind, device, problem)
+        if not (tuned or problem.has_slots) and kind.too_thin(problem):
+            return Explanation("xla", f"it is faster than {name!r} at sizes this small")
+        if (winner := tuned or usual) != usual:
             reason = f"tune found it faster than {usual!r} at sizes like these"
         if winner == "xla":
             return Explanation("xla", reason)

@@ -84,6 +84,11 @@ class Tiles(ABC):
     def tuning_shapes(cls) -> list[tuple[int, ...]]:
         """What is tuned by default, the most used first."""
 
+    @classmethod
+    def too_thin(cls, problem: Problem) -> bool:
+        """Whether the call gives each task so little to do that `xla` is faster."""
+        return False
+
     def fit(self, device: Device, direction: str, problem: Problem) -> Self:
         """Narrowed where they are larger than the call, or would leave cores idle."""
         return self

@@ -14,8 +14,8 @@ pytestmark = [operators.each, pytest.mark.usefixtures("on_cpu")]
 
 
 def small_call(op, options):
-    """Four rows of twelve steps, and four channels or heads."""
-    return operators.draw(op, (4, 12, 4, *(min(n, 5) for n in op.ragged_shape[3:])), options)
+    """Four rows of twelve steps, and eight channels or heads."""
+    return operators.draw(op, (4, 12, 8, *(min(n, 5) for n in op.ragged_shape[3:])), options)
 
 
 def loss(function, arrays):
@@ -63,7 +63,7 @@ def test_batch_and_channels_are_sharded_with_nothing_gathered(op, kind):
         program = jax.jit(operators.with_gradients(function)).lower(placed).compile()
         got = program(placed)
     assert_close(got, operators.in_float64(function, arrays))
-    assert {shape[:3] for shape in programs.kernel_inputs(program)} == {(2, 12, 2)}
+    assert {shape[:3] for shape in programs.kernel_inputs(program)} == {(2, 12, 4)}
     assert programs.collectives(program) == {"all-reduce"}
 
 

@@ -30,14 +30,16 @@ def step(d: Array | None, carry: Carry, now: Arrays) -> tuple[Carry, Array]:
         return zero_where_masked(now[name], now.get("mask")).astype(h.dtype)
 
     x, dt, decay = read("x"), now["dt"], jnp.exp(now["log_decay"])
-    b, c = (_per_head(read(name), x.shape[-2]) for name in ("b", "c"))
+    b, c = _per_head(read("b"), x.shape[-2]), read("c")
     if "restarts" in now:
         h = zero_where_masked(h, ~now["restarts"])
     if pool is not None:
         h = load_entries(pool, now["loads"], h)
 
     h = decay[..., None, :, None] * h + b * (dt[..., None] * x)[..., None, :, :]
-    y = (c * h).sum(-3)
+    groups = c.shape[-2]
+    by_group = h.reshape(*h.shape[:-2], groups, x.shape[-2] // groups, x.shape[-1])
+    y = jnp.einsum("...gs,...sghp->...ghp", c, by_group, precision="highest").reshape(x.shape)
 
     if pool is not None:
         pool = store_entries(pool, now["stores"], h)

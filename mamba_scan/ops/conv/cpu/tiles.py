@@ -10,6 +10,8 @@ from mamba_scan.targets.cpu import LANES
 from mamba_scan.tiles import Device, Problem, Tiles
 
 _TASKS_PER_CORE = 4
+_NARROWEST = 4  # channels in a vector
+_ROWS_OF_A_STEP = 8  # from which the kernels are level with XLA
 _SHORTEST_RUN = 64  # channels; with fewer, two tasks would share many of their cache lines
 
 
@@ -26,7 +28,7 @@ class ConvCpuTiles(Tiles):
     """The most channels that a thread takes at a time."""
 
     def __post_init__(self) -> None:
-        self.check_power_of_two("channels", 4, 64)
+        self.check_power_of_two("channels", _NARROWEST, 64)
         self.check_power_of_two("task_channels", self.channels, 4096)
 
     @classmethod
@@ -47,8 +49,14 @@ class ConvCpuTiles(Tiles):
     def tuning_shapes(cls) -> list[tuple[int, ...]]:
         return [(1, 2048, 1536, 4), (8, 512, 2048, 4), (1, 512, 256, 4)]
 
+    @classmethod
+    def too_thin(cls, problem: Problem) -> bool:
+        # A task copies its weights before it starts, which one step of a few rows does not repay.
+        lone_step = problem.length == 1 and problem.batch < _ROWS_OF_A_STEP
+        return lone_step or problem.channels < _NARROWEST
+
     def fit(self, device: Device, direction: str, problem: Problem) -> Self:
-        width = max(power_of_two_from(problem.channels), 4)
+        width = max(power_of_two_from(problem.channels), _NARROWEST)
         task = min(self.task_channels, width)
 
         def uneven(tasks: int) -> bool:

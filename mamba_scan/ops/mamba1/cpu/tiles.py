@@ -11,6 +11,7 @@ from mamba_scan.tiles import Device, Problem, Tiles
 
 _TASKS_PER_CORE = 4
 _CHAINS = 4  # states that a narrow strip advances together, so that none waits on itself
+_MANY_ROWS = 512  # whose tasks take as long to start as the call does
 _FEWEST_SUMMED = 32  # channels that db and dc are summed over; or the sums outgrow the inputs
 
 
@@ -54,6 +55,12 @@ class CpuTiles(Tiles):
     def tuning_shapes(cls) -> list[tuple[int, ...]]:
         sizes, rows = (16, 64, 128, 32, 8, 256, 4), ((4, 1024), (1, 256))
         return [(batch, 512, channels, states) for states in sizes for batch, channels in rows]
+
+    @classmethod
+    def too_thin(cls, problem: Problem) -> bool:
+        # A task has one row. With no states to sum over, XLA lays many rows along its lanes.
+        thin = problem.states == 1 and problem.length * problem.channels < LANES["avx2"]
+        return thin and problem.batch >= _MANY_ROWS
 
     def fit(self, device: Device, direction: str, problem: Problem) -> Self:
         width = power_of_two_from(problem.band_width)

@@ -11,6 +11,7 @@ from jax import Array
 from mamba_scan.core.arrays import Arrays, present, zero_where_masked
 from mamba_scan.core.chunks import Checkpoints, walk
 from mamba_scan.core.operator import Results, Upstream, gradient_types, per_step
+from mamba_scan.ops.mamba1 import reference
 from mamba_scan.ops.mamba1.operands import (
     AXES,
     CHUNK,
@@ -31,6 +32,8 @@ _TINY_STATE = 512
 
 
 def forward(v: Operands, mode: Mode) -> Results:
+    if v.a.shape[-2] == 1 and v.x.shape[-2] in range(CHUNK) and not mode.checkpoints:
+        return reference.forward(v, mode)  # with no sum over states, XLA fuses that best
     initial = State(state_or_zero(v, v.initial_state), v.pool)
     tiny = not jax.export.is_symbolic_dim(initial.h.size) and initial.h.size < _TINY_STATE
     if tiny and not mode.checkpoints:
