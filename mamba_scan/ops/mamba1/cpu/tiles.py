@@ -9,7 +9,7 @@ from mamba_scan._rounding import power_of_two_from
 from mamba_scan.targets.cpu import LANES
 from mamba_scan.tiles import Device, Problem, Tiles
 
-_TASKS_PER_CORE = 4
+_TASKS_PER_CORE = {"forward": 4, "backward": 2}  # each backward task has sums of its own to write
 _CHAINS = 4  # states that a narrow strip advances together, so that none waits on itself
 _MANY_ROWS = 512  # whose tasks take as long to start as the call does
 _FEWEST_SUMMED = 32  # channels that db and dc are summed over; or the sums outgrow the inputs
@@ -36,8 +36,8 @@ class CpuTiles(Tiles):
 
     @classmethod
     def by_rule(cls, device: Device, direction: str, problem: Problem) -> Self:
-        # Wide tasks read long runs of memory, but their states must stay in the second-level cache.
-        task_channels = min(max(8192 // power_of_two_from(problem.states), 128), 1024)
+        # Wide tasks share their reading of b and c, but each thread has scratch for all its states.
+        task_channels = min(max(2**17 // power_of_two_from(problem.states), 128), 512)
         return cls(2, 2 * LANES[device.family], task_channels)
 
     @classmethod
@@ -70,6 +70,6 @@ class CpuTiles(Tiles):
         single_step = problem.length == 1 and direction == "forward"
         task = min(4096 if single_step else self.task_channels, width)
         narrowest = channels if direction == "forward" else max(channels, _FEWEST_SUMMED)
-        while task > narrowest and problem.blocks(task) < _TASKS_PER_CORE * device.cores:
+        while task > narrowest and problem.blocks(task) < _TASKS_PER_CORE[direction] * device.cores:
             task //= 2
         return type(self)(states, channels, task)
