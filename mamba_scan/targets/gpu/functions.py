@@ -28,14 +28,19 @@ def softplus(x: Tensor) -> Tensor:
 
 
 @gluon.jit
-def sigmoid(x: Tensor) -> Tensor:
+def softplus_slope(x: Tensor) -> Tensor:
+    """The sigmoid, from the exponential that `softplus` takes anyway."""
     small = gl.exp2(gl.abs(x) * -LOG2_E)
-    inverse = reciprocal(1.0 + small)
-    return gl.where(x < 0.0, small, 1.0) * inverse
+    return gl.where(x < 0.0, small, 1.0) * _reciprocal(1.0 + small)
 
 
 @gluon.jit
-def reciprocal(x: Tensor) -> Tensor:
+def sigmoid(x: Tensor) -> Tensor:
+    return _reciprocal(1.0 + gl.exp2(x * -LOG2_E))
+
+
+@gluon.jit
+def _reciprocal(x: Tensor) -> Tensor:
     """For x from 1, where the range checks of a full division would be wasted."""
     return gl.inline_asm_elementwise(
         "rcp.approx.ftz.f32 $0, $1;", "=f,f", [x], gl.float32, is_pure=True, pack=1

@@ -39,14 +39,15 @@ def test_slots_in_spans_of_several_chunks(implementation, tiles):
 
 
 @pytest.mark.parametrize("direction", ["forward", "backward"])
-def test_the_last_program_of_a_huge_call_finds_its_own_memory(direction, monkeypatch):
+@pytest.mark.parametrize("shape", [(3 * 2**14, 16, 4096), (1, 24, 2**27)], ids=["rows", "one row"])
+def test_the_last_program_of_a_huge_call_finds_its_own_memory(direction, shape, monkeypatch):
     """Runs one program against buffers that exist only as sizes, and watches its addresses."""
-    batch, length, channels = 3 * 2**14, 16, 4096
+    batch, length, channels = shape
     v = counts.abstract_operands((batch, length, channels, 16), "bfloat16")
     tiles = GpuTiles(16, 32, 4, 2, 8)
     (launch,) = counts.launches_of(direction, v, Mode(checkpoints=True), tiles, imaginary_gpu(90))
     buffers = launch.inputs | launch.outputs
-    lowest = {}
+    lowest, highest = {}, {}
 
     class Watched(ptx.memory.GlobalMemory):
         def __init__(self, *_):
@@ -54,8 +55,11 @@ def test_the_last_program_of_a_huge_call_finds_its_own_memory(direction, monkeyp
 
         def read(self, addresses, dtype, count, threads=None):
             name = min(self.names, key=lambda name: abs(self.address_of(name) - addresses[0]))
-            offsets = (addresses - self.address_of(name)) // buffers[name].dtype.itemsize
-            assert offsets.max() < buffers[name].size
+            size = buffers[name].dtype.itemsize
+            offsets = (addresses - self.address_of(name)) // size
+            highest[name] = max(
+                highest.get(name, 0), offsets.max() + dtype.itemsize * count // size
+            )
             lowest[name] = min(lowest.get(name, np.inf), offsets.min())
             return np.zeros((len(addresses), count), dtype)
 
@@ -67,7 +71,9 @@ def test_the_last_program_of_a_huge_call_finds_its_own_memory(direction, monkeyp
     source = compiled.ptx.replace("%ctaid.x", str(launch.programs - 1))
     ptx.run(source, compiled.shared_bytes, 1, tiles.warps, launch.parameters, {}, {})
 
-    assert lowest["x"] == (batch - 1) * length * channels + channels - tiles.channels > 2**31
+    assert lowest["x"] == (batch - 1) * length * channels + channels - tiles.channels
+    assert highest["x"] == batch * length * channels > 2**31
+    assert all(end <= buffers[name].size for name, end in highest.items())
     assert lowest.keys() == {name for name, kind in buffers.items() if kind.size > 1}
     for name in lowest.keys() - {"a", "d"}:
         assert lowest[name] >= buffers[name].size // batch * (batch - 1), name

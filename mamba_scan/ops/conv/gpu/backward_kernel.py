@@ -13,7 +13,6 @@ from mamba_scan.ops.conv.gpu.program import (
     age_at,
     as_seen,
     clear_masked,
-    gate_of,
     inputs_before,
     locate,
     look_up,
@@ -27,6 +26,7 @@ from mamba_scan.ops.conv.gpu.program import (
     write_step,
     zeros,
 )
+from mamba_scan.targets.gpu.functions import sigmoid
 
 
 @gluon.jit
@@ -77,7 +77,7 @@ def mamba_scan_conv_backward(
             grad = grads[i].to(gl.float32)
             if plan.silu:
                 total = weighted(window, weights)
-                gate = gate_of(total)
+                gate = sigmoid(total)
                 grad *= gate + gate * (total - total * gate)
             sums = _plus(sums, gl.where(own, grad, 0.0), window + (zeros(program) + 1.0,))
 

@@ -10,7 +10,6 @@ from mamba_scan.ops.conv.gpu.program import (
     age_at,
     as_seen,
     clear_masked,
-    gate_of,
     inputs_before,
     locate,
     look_up,
@@ -21,6 +20,7 @@ from mamba_scan.ops.conv.gpu.program import (
     write_rows,
     write_step,
 )
+from mamba_scan.targets.gpu.functions import sigmoid
 
 
 @gluon.jit
@@ -71,7 +71,7 @@ def _convolve(
             age = age_at(program, position, plan)
             total = weighted(as_seen(earlier, position, age, states, program, plan) + now, weights)
             if plan.silu:
-                total *= gate_of(total)
+                total *= sigmoid(total)
             write_step(y, position, total, position < end, program, plan)
             earlier = (earlier + now)[1:]
 

@@ -11,7 +11,6 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import tensor as Tensor
 
 from mamba_scan.ops.conv.gpu import table as _table
-from mamba_scan.targets.gpu.functions import LOG2_E, reciprocal
 
 TIME, AGE, SOURCE, TARGET, COUNT = map(gl.constexpr, _table.COLUMNS)
 _COLUMNS = gl.constexpr(len(_table.COLUMNS))
@@ -128,12 +127,6 @@ def _request(held: int) -> str:
 @gluon.constexpr_function
 def _operands(held: int) -> str:
     return ",".join(["=r"] * held + ["l"] * held)
-
-
-@gluon.jit
-def gate_of(total: Tensor) -> Tensor:
-    """The sigmoid. With no softplus to share an exponential with, it needs no case for the sign."""
-    return reciprocal(1.0 + gl.exp2(total * -LOG2_E))
 
 
 @gluon.jit

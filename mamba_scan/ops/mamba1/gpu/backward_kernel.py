@@ -8,55 +8,35 @@ window's slot in shared memory falls free, the window one chunk earlier takes it
 Sums over other programs' channels or states are written as partial sums, never with atomics.
 """
 
-from typing import NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language import shared_memory_descriptor as Shared, tensor as Tensor
+from triton.experimental.gluon.language import tensor as Tensor
 
 from mamba_scan.ops.mamba1.gpu import pooled, split, staging
+from mamba_scan.ops.mamba1.gpu.backward_staging import allocate_staged, stage_inputs, stage_readout
 from mamba_scan.ops.mamba1.gpu.layouts import by_channel, patch
-from mamba_scan.ops.mamba1.gpu.pooled import Edges
-from mamba_scan.ops.mamba1.gpu.program import (
-    CHUNK,
-    Program,
-    advanced,
+from mamba_scan.ops.mamba1.gpu.patches import (
     checkpoint_index,
-    fetch,
-    load_flags,
     load_patch,
     load_rate,
     load_skip,
     load_weight,
-    locate,
-    masked,
-    restarted,
-    span_index,
-    step_size,
-    store_channels,
     store_patch,
-    store_states,
     store_weight_gradient,
+)
+from mamba_scan.ops.mamba1.gpu.pooled import Edges
+from mamba_scan.ops.mamba1.gpu.program import CHUNK, Program, locate, span_index
+from mamba_scan.ops.mamba1.gpu.sums import receive, send
+from mamba_scan.ops.mamba1.gpu.tape import replay, sweep, walk_back
+from mamba_scan.ops.mamba1.gpu.windows import (
+    fetch,
+    load_flags,
+    masked,
+    store_channels,
+    store_states,
     within_sequence,
 )
-from mamba_scan.ops.mamba1.gpu.staging import per_channel, per_state
-from mamba_scan.ops.mamba1.gpu.sums import dot_own_channels, dot_own_states, over_both
-from mamba_scan.targets.gpu.functions import LN_2, sigmoid
-
-
-class Staged(NamedTuple):
-    """Shared memory. `drive` is dt * x, and `dy` is the gradient before the gate."""
-
-    # A slot for each window of a chunk.
-    x: Shared
-    dt: Shared
-    drive: Shared
-    b: Shared
-    dt_slope: Shared
-    # One window, since the sweep needs none of these.
-    dy: Shared
-    c: Shared
-    dz_over_y: Shared
+from mamba_scan.targets.gpu.functions import LN_2
 
 
 @gluon.jit
@@ -102,12 +82,12 @@ def mamba_scan_backward(
     rate = load_rate(a, program, plan)
     skip = None if d is None else load_skip(d, program, plan)
     bias = None if delta_bias is None else load_weight(delta_bias, "delta_bias", program, plan)
-    staged = _allocate(slots, plan)
+    staged = allocate_staged(slots, plan)
     # The last window's state never leaves the registers, so its slot holds the next checkpoint.
     entering = staging.allocate_states(slots, plan)
 
-    last_chunk = (program.end - 1) // CHUNK * CHUNK
-    last_window = (program.end - 1) // steps * steps
+    start = (program.end - 1) // steps * steps
+    last_chunk = start // CHUNK * CHUNK
     checkpoint = _checkpoint(checkpoints, initial_state, program, last_chunk, plan)
     entering.index(slots - 1).store(checkpoint)
     for i in range(slots):
@@ -115,17 +95,16 @@ def mamba_scan_backward(
         first = last_chunk + i * steps
         first = gl.where(first < program.end, first, first - CHUNK)
         inputs = fetch(x, b, plan.b_groups, delta, mask, program, first, plan)
-        _stage_inputs(staged, i, inputs, bias, mask, program, first, plan)
-    readout = fetch(grad_y, c, plan.c_groups, z, mask, program, last_window, plan)
-    _stage_readout(staged, readout, z, mask, plan)
+        stage_inputs(staged, i, inputs, bias, mask, program, first, plan)
+    readout = fetch(grad_y, c, plan.c_groups, z, mask, program, start, plan)
+    stage_readout(staged, readout, z, mask, plan)
 
     g = split.entering(grad_final_state, local, decay, program, plan)
     da = gl.zeros_like(rate)
     dd = gl.full([steps, plan.tiles.channels], 0.0, gl.float32, by_channel(plan))
     dbias = gl.zeros_like(dd)
-    for chunks_done in range(gl.cdiv(program.end - program.begin, CHUNK)):
-        chunk = last_chunk - chunks_done * CHUNK
-        last_slot = gl.minimum(program.end - 1 - chunk, CHUNK - 1) // steps
+    while start >= program.begin:
+        chunk, last_slot = start & -CHUNK, (start & (CHUNK - 1)) // steps
         chunk_live = load_flags(mask, program, chunk, plan)
         chunk_restarting = load_flags(restarts, program, chunk, plan)
         chunk_loading = load_flags(loading, program, chunk, plan)
@@ -137,59 +116,60 @@ def mamba_scan_backward(
             entering.index(i).store(h)
             if pool is not None and pooled.any_edge(chunk_loading >> i * steps, plan):
                 begins = Edges(loads, chunk_loading >> i * steps, chunk + i * steps)
-                h = _sweep(h, rate, staged, i, None, 0, program, plan, pool, begins)
+                h = sweep(h, rate, staged, i, None, 0, program, plan, pool, begins)
             else:
-                h = _sweep(
+                h = sweep(
                     h, rate, staged, i, restarts, chunk_restarting >> i * steps, program, plan
                 )
         entering.index(slots - 1).store(checkpoint)
 
-        for slots_done in range(last_slot + 1):
-            slot = last_slot - slots_done
-            start = chunk + slot * steps
+        while start >= chunk:
+            slot = (start & (CHUNK - 1)) // steps
             live, restarting = chunk_live >> slot * steps, chunk_restarting >> slot * steps
             beginning, ending = chunk_loading >> slot * steps, chunk_storing >> slot * steps
 
             if pool is not None and pooled.any_edge(beginning, plan):
                 begins = Edges(loads, beginning, start)
-                replayed = _replay(h, rate, staged, slot, None, 0, program, plan, pool, begins)
+                replayed = replay(h, rate, staged, slot, None, 0, program, plan, pool, begins)
             else:
-                replayed = _replay(h, rate, staged, slot, restarts, restarting, program, plan)
+                replayed = replay(h, rate, staged, slot, restarts, restarting, program, plan)
             tape, dc_parts, y_parts = replayed
-            dc, ys = over_both(dc_parts, () if z is None else (y_parts,), plan)
+            dc_sent = send(dc_parts, plan)
+            y_sent = None if z is None else send(y_parts, plan)
+            dc = receive(dc_sent, plan)
+            # From here, these loads have the whole walk back in which to arrive.
+            inputs = fetch(x, b, plan.b_groups, delta, mask, program, start - CHUNK, plan)
+            readout = fetch(grad_y, c, plan.c_groups, z, mask, program, start - steps, plan)
             store_states(grad_c, masked(dc, mask, live, plan), program, start, plan)
             if z is not None:
-                y = ys[0]
+                y = receive(y_sent, plan)
                 if d is not None:
                     y += skip * staging.get(staged.x, slot, dd)
                 dz = y * staging.get(staged.dz_over_y, 0, dd)
                 store_channels(grad_z, masked(dz, mask, live, plan), program, start, plan)
-            staging.barrier()  # or the loads above stay in registers for the walk back, and spill
-            inputs = fetch(x, b, plan.b_groups, delta, mask, program, start - CHUNK, plan)
-            readout = fetch(grad_y, c, plan.c_groups, z, mask, program, start - steps, plan)
 
             window = tape, rate, staged, slot
             if pool is not None and pooled.any_edge(beginning | ending, plan):
                 begins, ends = Edges(loads, beginning, start), Edges(stores, ending, start)
-                g, da, parts = _walk_back(
+                g, da, parts = walk_back(
                     g, da, window, loading, beginning, program, plan, grad_pool, aside, begins, ends
                 )
             else:
-                g, da, parts = _walk_back(g, da, window, restarts, restarting, program, plan)
+                g, da, parts = walk_back(g, da, window, restarts, restarting, program, plan)
             db_parts, ddrive_parts, ddt_parts = parts
-            db, by_channel_sums = over_both(db_parts, (ddrive_parts, ddt_parts), plan)
-            store_states(grad_b, masked(db, mask, live, plan), program, start, plan)
+            db_sent, by_channel_sent = send(db_parts, plan), send(ddrive_parts, plan, ddt_parts)
+            x_now, dt = staging.get(staged.x, slot, dd), staging.get(staged.dt, slot, dd)
+            dy = None if d is None else staging.get(staged.dy, 0, dd)
+            slope = staging.get(staged.dt_slope, slot, dd) if plan.softplus else 1.0
+            store_states(
+                grad_b, masked(receive(db_sent, plan), mask, live, plan), program, start, plan
+            )
 
-            ddrive, ddt = by_channel_sums
-            x_now = staging.get(staged.x, slot, dd)
-            dx = ddrive * staging.get(staged.dt, slot, dd)
-            ddelta = ddrive * x_now + ddt * LN_2
+            ddrive, ddt = receive(by_channel_sent, plan)
+            dx, ddelta = ddrive * dt, (ddrive * x_now + ddt * LN_2) * slope
             if d is not None:
-                dy_now = staging.get(staged.dy, 0, dd)
-                dx += dy_now * skip
-                dd += dy_now * x_now
-            if plan.softplus:
-                ddelta *= staging.get(staged.dt_slope, slot, dd)
+                dx += dy * skip
+                dd += dy * x_now
             ddelta = masked(ddelta, mask, live, plan)
             if delta_bias is not None:
                 dbias += within_sequence(ddelta, program, start, plan)
@@ -197,9 +177,10 @@ def mamba_scan_backward(
             store_channels(grad_delta, ddelta, program, start, plan)
             # Without a branch, the assembler moves this up to the loads, and waits for them there.
             if start > program.begin:
-                _stage_inputs(staged, slot, inputs, bias, mask, program, start - CHUNK, plan)
-                _stage_readout(staged, readout, z, mask, plan)
+                stage_inputs(staged, slot, inputs, bias, mask, program, start - CHUNK, plan)
+                stage_readout(staged, readout, z, mask, plan)
             h = entering.index(gl.maximum(slot - 1, 0)).load(patch(plan))
+            start -= steps
 
     store_patch(grad_a, span_index(program), da, program, plan)
     if d is not None:
@@ -212,105 +193,6 @@ def mamba_scan_backward(
 
 
 @gluon.jit
-def _sweep(
-    h: Tensor,
-    rate: Tensor,
-    staged: Staged,
-    slot: Tensor,
-    restarts: Tensor,
-    restarting: Tensor,
-    program: Program,
-    plan: gl.constexpr,
-    pool: Tensor = None,
-    begins: gl.tuple = None,
-) -> Tensor:
-    """The state after a window."""
-    steps: gl.constexpr = plan.tiles.steps
-    for t in gl.static_range(steps):
-        h = pooled.loaded(h, pool, None, begins, t, program, plan)
-        decay = gl.exp2(per_channel(staged.dt, slot, t, plan) * rate)
-        added = per_state(staged.b, slot, t, plan) * per_channel(staged.drive, slot, t, plan)
-        h = advanced(h, decay, added, restarts, restarting, t)
-    return h
-
-
-@gluon.jit
-def _replay(
-    h: Tensor,
-    rate: Tensor,
-    staged: Staged,
-    slot: Tensor,
-    restarts: Tensor,
-    restarting: Tensor,
-    program: Program,
-    plan: gl.constexpr,
-    pool: Tensor = None,
-    begins: gl.tuple = None,
-) -> tuple[gl.tuple, ...]:
-    """The tape, and each thread's parts of dc and y. Only a gate needs y; else it is dropped."""
-    tape, dc_parts, y_parts = (), (), ()
-    steps: gl.constexpr = plan.tiles.steps
-    for t in gl.static_range(steps):
-        h = pooled.loaded(h, pool, None, begins, t, program, plan)
-        decay = gl.exp2(per_channel(staged.dt, slot, t, plan) * rate)
-        remains = restarted(decay * h, restarts, restarting, t)
-        h = remains + per_state(staged.b, slot, t, plan) * per_channel(staged.drive, slot, t, plan)
-        tape += ((decay, remains),)
-        dc_parts += (dot_own_channels(h, per_channel(staged.dy, 0, t, plan), plan),)
-        y_parts += (dot_own_states(h, per_state(staged.c, 0, t, plan), plan),)
-    return tape, dc_parts, y_parts
-
-
-@gluon.jit
-def _walk_back(
-    g: Tensor,
-    da: Tensor,
-    window: gl.tuple,
-    restarts: Tensor,
-    restarting: Tensor,
-    program: Program,
-    plan: gl.constexpr,
-    grad_pool: Tensor = None,
-    aside: Tensor = None,
-    begins: gl.tuple = None,
-    ends: gl.tuple = None,
-) -> tuple[Tensor, Tensor, gl.tuple]:
-    """`g` before the window, the running `da`, and each thread's parts of db, ddrive and ddt."""
-    tape, rate, staged, slot = window
-    db, ddrive, ddt = (), (), ()
-    steps: gl.constexpr = plan.tiles.steps
-    for t in gl.static_range(steps - 1, -1, -1):
-        decay, remains = tape[t]
-        g = pooled.loaded(g, grad_pool, aside, ends, t, program, plan)
-        g += per_state(staged.c, 0, t, plan) * per_channel(staged.dy, 0, t, plan)
-        db = (dot_own_channels(g, per_channel(staged.drive, slot, t, plan), plan),) + db
-        ddrive = (dot_own_states(g, per_state(staged.b, slot, t, plan), plan),) + ddrive
-        dexponent = g * remains
-        da += dexponent * per_channel(staged.dt, slot, t, plan)
-        g *= decay
-        pooled.store(g, grad_pool, begins, t, program, plan)
-        g = restarted(g, restarts, restarting, t)
-        ddt = (dot_own_states(dexponent, rate, plan),) + ddt
-    return g, da, (db, ddrive, ddt)
-
-
-@gluon.jit
-def _allocate(slots: gl.constexpr, plan: gl.constexpr) -> Staged:
-    """The compiler drops the buffers of options that are off."""
-    steps: gl.constexpr = plan.tiles.steps
-    return Staged(
-        x=staging.allocate(slots, steps, plan.tiles.channels),
-        dt=staging.allocate(slots, steps, plan.tiles.channels),
-        drive=staging.allocate(slots, steps, plan.tiles.channels),
-        dy=staging.allocate(1, steps, plan.tiles.channels),
-        b=staging.allocate(slots, steps, plan.tiles.states),
-        c=staging.allocate(1, steps, plan.tiles.states),
-        dt_slope=staging.allocate(slots, steps, plan.tiles.channels),
-        dz_over_y=staging.allocate(1, steps, plan.tiles.channels),
-    )
-
-
-@gluon.jit
 def _checkpoint(
     checkpoints: Tensor, initial_state: Tensor, program: Program, chunk: Tensor, plan: gl.constexpr
 ) -> Tensor:
@@ -319,41 +201,3 @@ def _checkpoint(
     else:
         state = load_patch(initial_state, program.row, program, plan)
     return state
-
-
-@gluon.jit
-def _stage_inputs(
-    staged: Staged,
-    slot: Tensor,
-    fetched: gl.tuple,
-    bias: Tensor,
-    mask: Tensor,
-    program: Program,
-    start: Tensor,
-    plan: gl.constexpr,
-) -> None:
-    x, b, delta, live = fetched
-    x = masked(x, mask, live, plan)
-    dt, slope = step_size(delta, bias, program, start, plan)
-    dt = masked(dt, mask, live, plan)
-    if plan.softplus:
-        staging.put(staged.dt_slope, slot, slope)
-    staging.put(staged.x, slot, x)
-    staging.put(staged.dt, slot, dt)
-    staging.put(staged.drive, slot, dt * x)
-    staging.put(staged.b, slot, masked(b, mask, live, plan))
-
-
-@gluon.jit
-def _stage_readout(
-    staged: Staged, fetched: gl.tuple, z: Tensor, mask: Tensor, plan: gl.constexpr
-) -> None:
-    dy, c, gate, live = fetched
-    dy = dy.to(gl.float32)
-    if z is not None:
-        gate = gate.to(gl.float32)
-        opening = sigmoid(gate)
-        staging.put(staged.dz_over_y, 0, dy * opening * (1.0 + gate * (1.0 - opening)))
-        dy *= gate * opening
-    staging.put(staged.dy, 0, masked(dy, mask, live, plan))
-    staging.put(staged.c, 0, masked(c, mask, live, plan))

@@ -1,7 +1,7 @@
 """The forward kernel.
 
 Each thread keeps a patch of the state in registers and walks time in order. Inputs are fetched one
-window ahead, widened once, and broadcast from shared memory. The sum over states that belong to
+window ahead once, and broadcast from shared memory. The sum over states that belong to
 other threads waits for the end of the window.
 """
 
@@ -10,26 +10,29 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import tensor as Tensor
 
 from mamba_scan.ops.mamba1.gpu import pooled, split, staging
-from mamba_scan.ops.mamba1.gpu.pooled import Edges
-from mamba_scan.ops.mamba1.gpu.program import (
-    CHUNK,
-    Program,
-    advanced,
+from mamba_scan.ops.mamba1.gpu.patches import (
     checkpoint_index,
-    fetch,
-    load_flags,
     load_patch,
     load_rate,
     load_skip,
     load_weight,
-    locate,
-    masked,
-    step_size,
-    store_channels,
     store_patch,
 )
+from mamba_scan.ops.mamba1.gpu.pooled import Edges
+from mamba_scan.ops.mamba1.gpu.program import (
+    CHUNK,
+    Program,
+    locate,
+)
+from mamba_scan.ops.mamba1.gpu.recurrence import advanced, step_size
 from mamba_scan.ops.mamba1.gpu.staging import per_channel, per_state
-from mamba_scan.ops.mamba1.gpu.sums import dot_own_states, over_states
+from mamba_scan.ops.mamba1.gpu.sums import dot_own_states, receive, send
+from mamba_scan.ops.mamba1.gpu.windows import (
+    fetch,
+    load_flags,
+    masked,
+    store_channels,
+)
 from mamba_scan.targets.gpu.functions import sigmoid
 
 
@@ -105,7 +108,7 @@ def mamba_scan_forward(
         else:
             h, parts = _walk(h, rate, staged, restarts, restarting, program, plan)
 
-        y_now = over_states(parts, plan)
+        y_now = receive(send(parts, plan), plan)
         if d is not None:
             y_now += skip * x_now
         if z is not None:

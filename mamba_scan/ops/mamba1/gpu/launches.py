@@ -1,5 +1,6 @@
 """Turns a forward or a backward into kernel launches, and adds up their partial sums."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -28,7 +29,7 @@ def forward(v: Operands, mode: Mode, tiles: GpuTiles, device: Device) -> Results
     types["y"] = grid.by_state_block(v.x)
     if overwrites := mode.step and v.pool is None:
         types["initial_state"] = types.pop("final_state")
-    outputs = grid.run(mamba_scan_forward, inputs, types)
+    outputs = grid.run(mamba_scan_forward, inputs, types, tiles)
     if overwrites:
         outputs["final_state"] = outputs.pop("initial_state")
     return Results(**outputs | {"y": outputs["y"].sum(1).astype(v.x.dtype)})
@@ -64,7 +65,7 @@ def backward(
 
     types = MAMBA1.gradient_types(v)
     outputs = {name: partial_sums(name, kind) for name, kind in types.items()}
-    parts = from_gradients(grid.run(mamba_scan_backward, inputs, as_gradients(outputs)))
+    parts = from_gradients(grid.run(mamba_scan_backward, inputs, as_gradients(outputs), tiles))
     return Operands(**{name: total(name, value) for name, value in parts.items()})
 
 
@@ -81,10 +82,13 @@ class _Grid:
             del self.operands["restarts"]
 
     def run(
-        self, kernel: Any, inputs: dict[str, Array], outputs: dict[str, ShapeDtypeStruct]
-    ) -> dict[str, Array]:
-        programs, scalars = self.plan.programs(self.batch, self.spans), {"extent": self.extent}
-        call = Launch(kernel, self.plan, programs, self.plan.tiles.warps, scalars, inputs, outputs)
+        self, kernel: Any, inputs: Arrays, outputs: dict[str, ShapeDtypeStruct], tiles: GpuTiles
+    ) -> Arrays:
+        plan = replace(self.plan, tiles=tiles)
+        programs, scalars = plan.programs(self.batch, self.spans), {"extent": self.extent}
+        # Left alone, the assembler aims at more warps than these calls have, and loads too late.
+        options = {"maxnreg": 128} if tiles.is_thin and kernel is not mamba_scan_backward else {}
+        call = Launch(kernel, plan, programs, tiles.warps, scalars, inputs, outputs, options)
         return launch(call, self.device)
 
     def inputs(self, overwritten: Array | None, **summarised: Array) -> Arrays:
@@ -101,7 +105,8 @@ class _Grid:
             operands["aside"] = summarised["aside"] = aside
             summarised |= {"restarts": operands["loading"], "reading": operands[bits]}
         each = _float32(self.batch, self.spans, self.plan.states, self.plan.channels)
-        return operands | self.run(mamba_scan_summary, summarised, {"local": each, "decay": each})
+        summaries, tiles = {"local": each, "decay": each}, self.plan.tiles.for_summaries()
+        return operands | self.run(mamba_scan_summary, summarised, summaries, tiles)
 
     def _set_aside(self, pool: Array, reads: Array, forward: bool) -> tuple[Array, Array]:
         """Copies the entry that each span reads last, and redirects that read to the copy.

@@ -66,53 +66,54 @@ def _vector_bits(width: int, plan: Plan) -> int:
 
 
 @gluon.constexpr_function
-def _summing(parts: int, width: int, plan: Plan) -> gl.DistributedLinearLayout:
-    """[steps, parts, width], with the parts of a sum in one thread where there is room."""
-    shape = [plan.tiles.steps, parts, width]
-    step_bits, part_bits, width_bits = _bits(shape)
-    order = width_bits[_vector_bits(width, plan) :] + step_bits + part_bits
-    return _deal(order[: plan.tiles.threads.bit_length() - 1], shape)
+def summing(shape: list[int], plan: Plan) -> gl.DistributedLinearLayout:
+    """[steps, parts, width, ...], with the parts of a sum in one thread where there is room."""
+    steps, parts, width, *_ = _bits(list(shape))
+    order = width[_vector_bits(shape[2], plan) :] + steps + parts
+    return _deal(order[: plan.tiles.threads.bit_length() - 1], list(shape))
 
 
 @gluon.constexpr_function
-def summing_states(plan: Plan) -> gl.DistributedLinearLayout:
-    return _summing(plan.tiles.states // plan.tiles.thread_states, plan.tiles.channels, plan)
+def exchanging(
+    writer: gl.DistributedLinearLayout, reader: gl.DistributedLinearLayout
+) -> gl.SharedLinearLayout:
+    """A place in shared memory for each element, where neither side has a bank conflict.
 
-
-@gluon.constexpr_function
-def summing_channels(plan: Plan) -> gl.DistributedLinearLayout:
-    return _summing(plan.tiles.channels // plan.tiles.thread_channels, plan.tiles.states, plan)
-
-
-@gluon.constexpr_function
-def exchanging_states(plan: Plan) -> gl.SharedLinearLayout:
-    """[steps, parts, channels] in shared memory, written by patches and read for summing.
-
-    The readers lie side by side. Writers that would then share a bank are turned to free ones.
+    What one thread holds on both sides makes a vector, and the readers' vectors lie side by side.
+    Writers that would then share a bank are turned to free ones.
     """
-    reader = summing_states(plan)
-    steps, parts, channels = _bits(reader.shape)
-    own = plan.tiles.thread_channels.bit_length() - 1
-    writers = (channels[: min(own, _VECTOR_BITS)] + _patch_threads(parts, channels[own:]))[
-        :_BANK_BITS
-    ]
-    banks = (channels[: _vector_bits(plan.tiles.channels, plan)] + reader.lane_bases)[:_BANK_BITS]
+    in_order = [basis for axis in _bits(reader.shape)[::-1] for basis in axis]
+    read = [basis for basis in in_order if basis in reader.reg_bases]
+    written = [basis for basis in read if basis in writer.reg_bases][:_VECTOR_BITS]
+    vector = (written + [basis for basis in read if basis not in written])[:_VECTOR_BITS]
+    banks = (vector + reader.lane_bases)[:_BANK_BITS]
+    writers = (written + writer.lane_bases)[:_BANK_BITS]
     free = [basis for basis in banks[::-1] if basis not in writers]
-    rows = [basis for basis in channels + parts + steps if basis not in banks]
     turned = [
         [p ^ q for p, q in zip(row, free.pop(0), strict=True)] if row in writers else row
-        for row in rows
+        for row in in_order
+        if row not in banks
     ]
     return gl.SharedLinearLayout(banks + turned)
 
 
 @gluon.constexpr_function
-def by_channel(plan: Plan) -> gl.SliceLayout:
-    """[steps, channels]: a window of `x` and its like."""
-    return gl.SliceLayout(1, summing_states(plan))
+def window(width: int, plan: Plan) -> gl.DistributedLinearLayout:
+    """[steps, width], as `summing` leaves it. Threads that had a part of one sum all hold it."""
+    shape = [plan.tiles.steps, width]
+    steps, across = _bits(shape)
+    threads = plan.tiles.threads.bit_length() - 1
+    order = across[_vector_bits(width, plan) :] + steps + [[0, 0]] * threads
+    return _deal(order[:threads], shape)
 
 
 @gluon.constexpr_function
-def by_state(plan: Plan) -> gl.SliceLayout:
-    """[steps, states]: a window of `b` or `c`."""
-    return gl.SliceLayout(1, summing_channels(plan))
+def by_channel(plan: Plan) -> gl.DistributedLinearLayout:
+    """A window of `x` and its like."""
+    return window(plan.tiles.channels, plan)
+
+
+@gluon.constexpr_function
+def by_state(plan: Plan) -> gl.DistributedLinearLayout:
+    """A window of `b` or `c`."""
+    return window(plan.tiles.states, plan)

@@ -26,6 +26,8 @@ class Plan:
     reverse: bool
     in_place: bool
     """Whether the final state is written over the initial one."""
+    long_rows: bool
+    """Whether offsets within one batch row need 64 bits."""
 
     @classmethod
     def of(cls, direction: str, v: Operands, mode: Mode, tiles: GpuTiles) -> "Plan":
@@ -33,7 +35,8 @@ class Plan:
         shared = tuple(name for name, w in present(v).items() if name in WEIGHTS and len(w) == 1)
         groups = v.b.shape[-2], v.c.shape[-2]
         switches = mode.delta_softplus, mode.reverse, mode.step
-        return cls(direction, tiles, channels, states, *groups, shared, *switches)
+        long_rows = v.x.shape[1] * max(channels, max(groups) * states) >= 2**31
+        return cls(direction, tiles, channels, states, *groups, shared, *switches, long_rows)
 
     @property
     def bands(self) -> int:

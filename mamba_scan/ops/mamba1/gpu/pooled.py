@@ -10,12 +10,14 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import tensor as Tensor
 
+from mamba_scan.ops.mamba1.gpu.patches import (
+    load_patch,
+    store_patch,
+)
 from mamba_scan.ops.mamba1.gpu.program import (
     CHUNK,
     Program,
-    load_patch,
     span_index,
-    store_patch,
 )
 
 SET_ASIDE = gl.constexpr(-2)

@@ -10,23 +10,25 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import shared_memory_descriptor as Shared, tensor as Tensor
 
 from mamba_scan.ops.mamba1.gpu import staging
-from mamba_scan.ops.mamba1.gpu.layouts import patch
-from mamba_scan.ops.mamba1.gpu.program import (
-    Program,
-    advanced,
-    fetch,
-    load_flags,
+from mamba_scan.ops.mamba1.gpu.layouts import by_channel, patch
+from mamba_scan.ops.mamba1.gpu.patches import (
     load_patch,
     load_rate,
     load_weight,
-    locate,
-    masked,
-    restarted,
-    span_index,
-    step_size,
     store_patch,
 )
+from mamba_scan.ops.mamba1.gpu.program import (
+    Program,
+    locate,
+    span_index,
+)
+from mamba_scan.ops.mamba1.gpu.recurrence import advanced, restarted, step_size
 from mamba_scan.ops.mamba1.gpu.staging import per_channel, per_state
+from mamba_scan.ops.mamba1.gpu.windows import (
+    fetch,
+    load_flags,
+    masked,
+)
 from mamba_scan.targets.gpu.functions import sigmoid
 
 _CUT = gl.constexpr(-1.0)
@@ -66,7 +68,7 @@ def mamba_scan_summary(
     projections = staging.allocate(1, steps, plan.tiles.states)
 
     state = gl.zeros_like(rate)
-    elapsed = gl.full([1, plan.tiles.channels], 0.0, gl.float32, patch(plan))
+    elapsed = gl.full([steps, plan.tiles.channels], 0.0, gl.float32, by_channel(plan))
     any_restart = 0
     entry = None if aside is None else load_patch(aside, span_index(program), program, plan)
     # No span follows the last, so nothing reads its summary.
@@ -84,6 +86,7 @@ def mamba_scan_summary(
             drive *= dt
         elif z is not None:
             drive *= z_now.to(gl.float32) * sigmoid(z_now.to(gl.float32))
+        elapsed += dt
         staging.put(dts, 0, dt)
         staging.put(drives, 0, masked(drive, mask, live, plan))
         staging.put(projections, 0, masked(projection_now, mask, live, plan))
@@ -94,15 +97,13 @@ def mamba_scan_summary(
         inputs = fetch(source, projection, groups, delta, mask, program, start, plan)
         readout = fetch(None, None, 1, z, restarts, program, start, plan)
 
-        lately = gl.zeros_like(elapsed)  # summed apart, so that rounding errors grow slowly
         for i in gl.static_range(steps):
             state = _advance(
                 state, rate, dts, drives, projections, restarts, restarting, entry, reads, i, plan
             )
-            lately += per_channel(dts, 0, i, plan)
-        elapsed += lately
 
-    whole_decay = gl.where(any_restart != 0, _CUT, gl.exp2(elapsed * rate))
+    total = gl.convert_layout(gl.sum(elapsed, 0), gl.SliceLayout(0, patch(plan)))[None, :]
+    whole_decay = gl.where(any_restart != 0, _CUT, gl.exp2(total * rate))
     store_patch(local, span_index(program), state, program, plan)
     store_patch(decay, span_index(program), whole_decay, program, plan)
 

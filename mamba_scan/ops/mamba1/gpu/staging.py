@@ -6,8 +6,6 @@ from triton.experimental.gluon.language import shared_memory_descriptor as Share
 
 from mamba_scan.ops.mamba1.gpu.layouts import parked, patch
 
-barrier = getattr(gl, "barrier", None) or gl.thread_barrier  # its name in Triton 3.6
-
 
 @gluon.jit
 def allocate(slots: gl.constexpr, rows: gl.constexpr, width: gl.constexpr) -> Shared:

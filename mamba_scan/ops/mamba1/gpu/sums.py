@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language import shared_memory_descriptor as Shared, tensor as Tensor
 
-from mamba_scan.ops.mamba1.gpu.layouts import exchanging_states, summing_channels, summing_states
+from mamba_scan.ops.mamba1.gpu.layouts import exchanging, summing, window
 
 
 @gluon.jit
@@ -46,45 +46,33 @@ def _deal_rows(value: Tensor, hands: gl.constexpr) -> tuple[Tensor, ...]:
 
 
 @gluon.jit
-def _over_channels(parts: gl.tuple, plan: gl.constexpr) -> Tensor:
-    """From one [parts, states] a step to [steps, states]."""
-    return gl.sum(gl.convert_layout(_by_step(parts), summing_channels(plan)), 1)
+def send(parts: gl.tuple, plan: gl.constexpr, more_parts: gl.tuple = None) -> Shared:
+    """Puts one [parts, width] a step in shared memory. Two sums side by side take wider accesses.
 
-
-@gluon.jit
-def over_states(parts: gl.tuple, plan: gl.constexpr) -> Tensor:
-    """From one [parts, channels] a step to [steps, channels]."""
-    return _receive(_send(parts, plan), plan)
-
-
-@gluon.jit
-def over_both(
-    by_state: gl.tuple, by_channel: gl.tuple, plan: gl.constexpr
-) -> tuple[Tensor, gl.tuple]:
-    """One sum over channels, and several over states. Where there is room, they share barriers."""
-    sent, sums = (), ()
-    if plan.tiles.exchanges_at_once:
-        for i in gl.static_range(len(by_channel)):
-            sent += (_send(by_channel[i], plan),)
-    first = _over_channels(by_state, plan)
-    for i in gl.static_range(len(by_channel)):
-        if plan.tiles.exchanges_at_once:
-            sums += (_receive(sent[i], plan),)
-        else:
-            sums += (over_states(by_channel[i], plan),)
-    return first, sums
-
-
-@gluon.jit
-def _send(parts: gl.tuple, plan: gl.constexpr) -> Shared:
-    """`gl.convert_layout` would make this exchange in two rounds, with two barriers each."""
+    `gl.convert_layout` would make this exchange in rounds, with two barriers each. Here, all that
+    is sent before the first `receive` shares one.
+    """
     block = _by_step(parts)
-    return gl.allocate_shared_memory(gl.float32, block.shape, exchanging_states(plan), block)
+    if more_parts is not None:
+        block = gl.join(block, _by_step(more_parts))
+    writer: gl.constexpr = gl.to_linear_layout(block.type.layout, block.shape)
+    layout: gl.constexpr = exchanging(writer, summing(block.shape, plan))
+    return gl.allocate_shared_memory(gl.float32, block.shape, layout, block)
 
 
 @gluon.jit
-def _receive(sent: Shared, plan: gl.constexpr) -> Tensor:
-    return gl.sum(sent.load(summing_states(plan)), 1)
+def receive(sent: Shared, plan: gl.constexpr) -> Tensor:
+    """The sum that was sent, as [steps, width], or the pair of them."""
+    layout: gl.constexpr = window(sent.shape[2], plan)
+    total = gl.sum(sent.load(summing(sent.shape, plan)), 1)
+    if len(sent.shape) == 3:
+        return gl.convert_layout(total, layout, assert_trivial=True)
+    else:
+        first, second = gl.split(total)
+        return (
+            gl.convert_layout(first, layout, assert_trivial=True),
+            gl.convert_layout(second, layout, assert_trivial=True),
+        )
 
 
 @gluon.jit

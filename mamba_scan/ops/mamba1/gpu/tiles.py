@@ -68,9 +68,14 @@ class GpuTiles(Tiles):
         return self.thread_states * self.thread_channels * self.steps
 
     @property
-    def exchanges_at_once(self) -> bool:
-        """Whether the backward's sums have room in shared memory side by side."""
-        return self.steps * self.states * self.channels <= 4096
+    def is_thin(self) -> bool:
+        """Whether a thread has so few states that many warps would fit in the registers."""
+        return self.thread_states * self.thread_channels <= 4
+
+    def for_summaries(self) -> Self:
+        """One span of each row has no summary, so thinner patches keep the chip as full."""
+        states = min(self.states, 32)
+        return type(self)(states, WARP, min(states, 4), thread_channels=1, steps=CHUNK)
 
     @classmethod
     def by_rule(cls, device: Device, direction: str, problem: Problem) -> Self:
@@ -137,7 +142,7 @@ class GpuTiles(Tiles):
             return 4 * (steps * 2 * (channels + states) + steps * patch // self.thread_states)
         staged = CHUNK * (4 * channels + states) + steps * (2 * channels + states)
         exchanged = steps * patch // min(self.thread_states, self.thread_channels)
-        exchanged += self.exchanges_at_once * 2 * steps * patch // self.thread_states
+        exchanged += 2 * steps * patch // self.thread_states
         return 4 * (staged + CHUNK // steps * patch + exchanged)
 
     def misfit(self, device: Device, direction: str, problem: Problem) -> str | None:
