@@ -12,12 +12,10 @@ from mamba_scan._rounding import ceil_div, power_of_two_from, round_up
 from mamba_scan.core.operator import Results, Upstream
 from mamba_scan.ops.mamba2.gpu import cuts, weights
 from mamba_scan.ops.mamba2.gpu.backward_kernel import mamba_scan_mamba2_backward
-from mamba_scan.ops.mamba2.gpu.forward_kernel import (
-    mamba_scan_mamba2_forward,
-    mamba_scan_mamba2_summary,
-)
+from mamba_scan.ops.mamba2.gpu.forward_kernel import mamba_scan_mamba2_forward
 from mamba_scan.ops.mamba2.gpu.plan import Plan
 from mamba_scan.ops.mamba2.gpu.step_kernel import mamba_scan_mamba2_step
+from mamba_scan.ops.mamba2.gpu.summary_kernel import mamba_scan_mamba2_summary
 from mamba_scan.ops.mamba2.gpu.tiles import SWEEP_CHANNELS, SWEEP_STEPS, Mamba2GpuTiles
 from mamba_scan.ops.mamba2.operands import CHUNK, Mode, Operands, checkpoint_dtype
 from mamba_scan.targets.gpu.chip import lack_of_shared_memory
