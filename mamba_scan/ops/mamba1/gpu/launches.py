@@ -86,8 +86,10 @@ class _Grid:
     ) -> Arrays:
         plan = replace(self.plan, tiles=tiles)
         programs, scalars = plan.programs(self.batch, self.spans), {"extent": self.extent}
-        # Left alone, the assembler aims at more warps than these calls have, and loads too late.
-        options = {"maxnreg": 128} if tiles.is_thin and kernel is not mamba_scan_backward else {}
+        # With a thin patch the assembler saves registers for warps that these calls lack, and so
+        # loads too late. Given a budget, it uses it. A tape or a pool needs more than this one.
+        light = tiles.is_thin and kernel is not mamba_scan_backward and "pool" not in inputs
+        options = {"maxnreg": 128} if light else {}
         call = Launch(kernel, plan, programs, tiles.warps, scalars, inputs, outputs, options)
         return launch(call, self.device)
 

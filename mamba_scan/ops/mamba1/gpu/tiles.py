@@ -69,8 +69,8 @@ class GpuTiles(Tiles):
 
     @property
     def is_thin(self) -> bool:
-        """Whether a thread has so few states that many warps would fit in the registers."""
-        return self.thread_states * self.thread_channels <= 4
+        """Whether a thread's patch is smaller than the usual 4 by 2."""
+        return self.thread_states * self.thread_channels < 8
 
     def for_summaries(self) -> Self:
         """One span of each row has no summary, so thinner patches keep the chip as full."""
