@@ -128,10 +128,11 @@ def test_the_tiles_of_the_rule_fit_the_chip(capability, dtype):
 
 
 @slow
-def test_no_spills_between_the_products_on_hopper():
+@pytest.mark.parametrize("capability", [86, 90])
+def test_no_spills_between_the_products_in_bfloat16(capability):
     from mamba_scan.targets.gpu.resources import assemble
 
-    for call in itertools.chain(*launches(BENCHMARKS[0], "bfloat16", 90)):
-        built = assemble(call.compile(90))
+    for call in itertools.chain(*launches(BENCHMARKS[0], "bfloat16", capability)):
+        built = assemble(call.compile(capability))
         for loop in built.loops:
             assert not any(built.opcodes[i].startswith(("LDL", "STL")) for i in loop)

@@ -48,6 +48,7 @@ class Mamba2GpuTiles(Tiles):
         options = (
             cls(states, 2, 2, *gradient).fit(device, direction, problem)
             for states, *gradient in itertools.product(_SIZES, gradients, _SIZES[1:])
+            if gradient != [128, 16]  # it spills, and 64 by 32 takes fewer instructions
         )
         return next(tiles for tiles in options if not tiles.misfit(device, direction, problem))
 
