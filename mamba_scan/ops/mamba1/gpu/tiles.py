@@ -123,6 +123,8 @@ class GpuTiles(Tiles):
             return ceil_div(programs(tiles), device.cores) * tiles.warps
 
         if direction == "forward":
+            # Below this range of warps a scheduler, the sequence is split. Within it, half warps
+            # would share the work out evenly, or at least hide each other's waits.
             uneven = 2 / 3 < programs(self) * self.warps / (SCHEDULERS * device.cores) <= 3 / 2
             if uneven and 2 * self.fewest_steps <= self.steps:
                 # Twice the warps with half the work each, for 8% more instructions.
