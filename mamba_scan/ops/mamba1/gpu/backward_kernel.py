@@ -159,11 +159,10 @@ def mamba_scan_backward(
             db_parts, ddrive_parts, ddt_parts = parts
             db_sent, by_channel_sent = send(db_parts, plan), send(ddrive_parts, plan, ddt_parts)
             x_now, dt = staging.get(staged.x, slot, dd), staging.get(staged.dt, slot, dd)
-            dy = None if d is None else staging.get(staged.dy, 0, dd)
+            dy = staging.get(staged.dy, 0, dd)
             slope = staging.get(staged.dt_slope, slot, dd) if plan.softplus else 1.0
-            store_states(
-                grad_b, masked(receive(db_sent, plan), mask, live, plan), program, start, plan
-            )
+            db = receive(db_sent, plan)
+            store_states(grad_b, masked(db, mask, live, plan), program, start, plan)
 
             ddrive, ddt = receive(by_channel_sent, plan)
             dx, ddelta = ddrive * dt, (ddrive * x_now + ddt * LN_2) * slope
