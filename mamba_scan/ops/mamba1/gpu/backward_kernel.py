@@ -78,6 +78,7 @@ def mamba_scan_backward(
 ) -> None:
     steps: gl.constexpr = plan.tiles.steps
     slots: gl.constexpr = CHUNK // steps
+    at_once: gl.constexpr = plan.tiles.exchanges_at_once
     program = locate(extent, plan)
     rate = load_rate(a, program, plan)
     skip = None if d is None else load_skip(d, program, plan)
@@ -135,14 +136,14 @@ def mamba_scan_backward(
                 replayed = replay(h, rate, staged, slot, restarts, restarting, program, plan)
             tape, dc_parts, y_parts = replayed
             dc_sent = send(dc_parts, plan)
-            y_sent = None if z is None else send(y_parts, plan)
+            y_sent = send(y_parts, plan) if at_once and z is not None else None
             dc = receive(dc_sent, plan)
             # From here, these loads have the whole walk back in which to arrive.
             inputs = fetch(x, b, plan.b_groups, delta, mask, program, start - CHUNK, plan)
             readout = fetch(grad_y, c, plan.c_groups, z, mask, program, start - steps, plan)
             store_states(grad_c, masked(dc, mask, live, plan), program, start, plan)
             if z is not None:
-                y = receive(y_sent, plan)
+                y = receive(y_sent if at_once else send(y_parts, plan), plan)
                 if d is not None:
                     y += skip * staging.get(staged.x, slot, dd)
                 dz = y * staging.get(staged.dz_over_y, 0, dd)
@@ -157,14 +158,17 @@ def mamba_scan_backward(
             else:
                 g, da, parts = walk_back(g, da, window, restarts, restarting, program, plan)
             db_parts, ddrive_parts, ddt_parts = parts
-            db_sent, by_channel_sent = send(db_parts, plan), send(ddrive_parts, plan, ddt_parts)
+            db_sent = send(db_parts, plan)
+            pair_sent = send(ddrive_parts, plan, ddt_parts) if at_once else None
             x_now, dt = staging.get(staged.x, slot, dd), staging.get(staged.dt, slot, dd)
             dy = staging.get(staged.dy, 0, dd)
             slope = staging.get(staged.dt_slope, slot, dd) if plan.softplus else 1.0
             db = receive(db_sent, plan)
             store_states(grad_b, masked(db, mask, live, plan), program, start, plan)
 
-            ddrive, ddt = receive(by_channel_sent, plan)
+            ddrive, ddt = receive(
+                pair_sent if at_once else send(ddrive_parts, plan, ddt_parts), plan
+            )
             dx, ddelta = ddrive * dt, (ddrive * x_now + ddt * LN_2) * slope
             if d is not None:
                 dx += dy * skip

@@ -68,6 +68,11 @@ class GpuTiles(Tiles):
         return self.thread_states * self.thread_channels * self.steps
 
     @property
+    def exchanges_at_once(self) -> bool:
+        """Whether the backward's sums have room side by side in any chip's shared memory."""
+        return self.steps * self.states * self.channels <= 8192
+
+    @property
     def is_thin(self) -> bool:
         """Whether a thread's patch is smaller than the usual 4 by 2."""
         return self.thread_states * self.thread_channels < 8
@@ -143,8 +148,8 @@ class GpuTiles(Tiles):
         if direction == "forward":
             return 4 * (steps * 2 * (channels + states) + steps * patch // self.thread_states)
         staged = CHUNK * (4 * channels + states) + steps * (2 * channels + states)
-        exchanged = steps * patch // min(self.thread_states, self.thread_channels)
-        exchanged += 2 * steps * patch // self.thread_states
+        sums = steps * patch // self.thread_channels, 2 * steps * patch // self.thread_states
+        exchanged = sum(sums) if self.exchanges_at_once else max(sums)
         return 4 * (staged + CHUNK // steps * patch + exchanged)
 
     def misfit(self, device: Device, direction: str, problem: Problem) -> str | None:
