@@ -95,7 +95,7 @@ class Buffer:
         It counts from the end, since a line at a ragged start came with the values before it.
         """
         for offset in range(width * self.itemsize - 1, -1, -CACHE_LINE):
-            where = pointer(self.at(*index), offset)
+            where = pointer(self.at(*index) + offset)
             call("llvm.prefetch.p0", VOID, where, I32(0), I32(2), I32(1))
 
     def _vector(self, lanes: Lanes) -> ir.VectorType:
