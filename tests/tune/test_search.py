@@ -41,12 +41,13 @@ def bowl(best):
     return lambda tiles: 1.2 ** distance(tiles, best)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("direction", DIRECTIONS)
 @pytest.mark.parametrize("width", [2, 8])
 def test_it_ends_near_a_hidden_best_in_a_fifth_of_a_sweep(direction, width):
     field = list(candidates(GpuTiles, GPU, direction, PROBLEM))
     points, behind, shares = np.log2([astuple(tiles) for tiles in field]), [], []
-    for seed in range(8):
+    for seed in range(40):
         # A skewed bowl, so that the fields interact, with noise, stalls and tiles that fail.
         rng = np.random.default_rng(seed)
         best, skew = rng.integers(len(field) // 2), rng.normal(0.15 * np.eye(6), 0.08)

@@ -127,7 +127,8 @@ def test_our_call_matches_that_of_jax_triton_field_for_field(monkeypatch):
     assert described(ours) == described(theirs)
 
 
-@pytest.mark.parametrize("capability", [pytest.param(80, marks=pytest.mark.slow), 90])
+@pytest.mark.slow
+@pytest.mark.parametrize("capability", [80, 90])
 @operators.each
 def test_the_oldest_cuda_that_jax_allows_assembles_the_kernels(op, capability):
     arrays, function = operators.draw(op, options=operators.everything(op))

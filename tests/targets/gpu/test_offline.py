@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.gpu, machines.needs_cuda_lowering]
 
 MESHES = [
     pytest.param((1, 1), AxisType.Auto, id="one"),
-    pytest.param((2, 2), AxisType.Auto, id="four-auto"),
+    pytest.param((2, 2), AxisType.Auto, id="four-auto", marks=pytest.mark.slow),
     pytest.param((2, 2), AxisType.Explicit, id="four-explicit"),
     pytest.param((1, 1), AxisType.Explicit, id="one-explicit", marks=pytest.mark.slow),
 ]
