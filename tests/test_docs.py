@@ -42,5 +42,6 @@ def test_induction_heads(tmp_path, monkeypatch, capsys):
     assert (tmp_path / "a.png").stat().st_size
 
 
+@pytest.mark.slow
 def test_flax_linen(monkeypatch, capsys):
     assert last_percentage("flax_linen.py", monkeypatch, capsys) > 90

@@ -100,6 +100,7 @@ def test_a_matrix_of_sides_with_tiles_and_a_table(command, tmp_path):
     assert status == 0 and "Speed-up over reference" in text
 
 
+@pytest.mark.slow
 def test_a_git_revision_runs_its_own_code(command, tmp_path, monkeypatch):
     shutil.copytree(machines.ROOT / "mamba_scan", tmp_path / "mamba_scan")
     monkeypatch.chdir(tmp_path)

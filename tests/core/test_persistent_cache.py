@@ -28,7 +28,8 @@ PROGRAM = """
 """
 
 
-@pytest.mark.parametrize("by_address", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("by_address", [False, True])
+@pytest.mark.slow
 def test_each_call_gets_its_own_program(tmp_path, by_address):
     def run():
         printed = machines.run_python(

@@ -110,9 +110,8 @@ def test_a_hessian_vector_product_holds_less_than_all_states():
     assert program.memory_analysis().temp_size_in_bytes < 4 * np.prod(shape)
 
 
-@pytest.mark.parametrize(
-    "shape", [pytest.param((2, 8192, 256, 64), marks=pytest.mark.slow), (1, 2048, 256, 16)], ids=str
-)
+@pytest.mark.parametrize("shape", [(2, 8192, 256, 64), (1, 2048, 256, 16)], ids=str)
+@pytest.mark.slow
 def test_the_gradient_of_a_gradient_holds_less_than_all_states(shape):
     batch, length, channels, states = shape
     wide, tall = (batch, length, channels), (batch, length, states)
@@ -169,6 +168,7 @@ def test_an_export_with_fixed_sizes_has_no_custom_call():
     assert "stablehlo.custom_call" not in exported.mlir_module()
 
 
+@pytest.mark.slow
 def test_a_second_process_runs_from_the_compilation_cache(tmp_path):
     source = """
         import jax

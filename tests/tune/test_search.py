@@ -104,6 +104,7 @@ def test_the_default_shapes_have_candidates_that_fit(device):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_tiles_that_spill_are_pruned():
     pytest.importorskip("triton")
     call = GPU, "backward", Problem(8, 2048, 1536, 16, "bfloat16")

@@ -66,6 +66,7 @@ def table():
     return Table.read(tuned_path(CpuTiles, cpu.probe()), [CpuTiles]).entries
 
 
+@pytest.mark.slow
 def test_the_best_is_stored_and_faulty_candidates_fail_alone(arrange, command):
     arrange({PRESENT: 3.0, GOOD: 2.0, BEST: 1.0}, FAULTY)
     status, text, record = command(LINE)

@@ -31,7 +31,8 @@ def conform(given, capability=90, tiles=None):
         cases.assert_conforms(given, implementation="triton", config=config)
 
 
-@pytest.mark.parametrize("capability", [90, pytest.param(86, marks=slow)])
+@pytest.mark.parametrize("capability", [90, 86])
+@slow
 def test_full_tiles_in_a_split_row(capability):
     conform(cases.draw((1, 300, 2, 64, 128), ["initial_state"], "bfloat16"), capability)
 

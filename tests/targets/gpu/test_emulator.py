@@ -25,6 +25,7 @@ def conform(kernel=None, pattern=None, replacement=None):
         cases.assert_conforms(arrays, implementation="triton")
 
 
+@pytest.mark.slow
 def test_the_kernels_pass_untouched():
     conform()
 
